@@ -8,23 +8,22 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph
 
 from zfx import torch_private
+from zfx.capture.gradients import Flow, trace_gradients
 from zfx.capture.interception import Entry
-from zfx.capture.recorder import Recorder, describe
+from zfx.capture.recorder import Recorder
 from zfx.capture.snapshot import Change, Snapshot
 from zfx.capture.trees import SYMBOLIC, Arguments, Builder, Outputs, map_tensors
 from zfx.capture.untraceable import Untraceable, first_line, line_of
 from zfx.capture.watch import Watch
 from zfx.ir import ops
-from zfx.ir.effects import Aliases, remove_dead_code, written_by
-from zfx.ir.graph import Cursor, find, info, operands
+from zfx.ir.effects import remove_dead_code
+from zfx.ir.graph import find
 from zfx.ir.layout import Layout
-from zfx.ir.skeleton import add_gradient, add_updates
-from zfx.ir.values import Phase
+from zfx.ir.skeleton import add_updates
 
-aten = torch.ops.aten
 Dimension = tuple[int, int]
 """A tensor's position among a call's tensors, and one of its dimensions."""
 
@@ -51,16 +50,17 @@ class Trace:
     snapshot: Snapshot
     watch: Watch
     parameters: list[str]
-    differentiable: list[int]
-    """The outputs that can get a gradient."""
-    scalar_outputs: list[int]
+    flow: Flow
     is_pinned: bool
     """Whether the code asked for the exact size of every dimension that was to vary."""
 
     @property
+    def differentiable(self) -> list[int]:
+        return self.flow.differentiable
+
+    @property
     def likely_tangents(self) -> frozenset[int]:
-        """A model that gives a scalar most likely gives its loss."""
-        return frozenset([i for i in self.differentiable if i in self.scalar_outputs][:1] or self.differentiable[:1])
+        return self.flow.likely_tangents
 
     def fingerprint(self) -> int:
         code = tuple(f"{node.target}{node.args}{node.kwargs}" for node in self.graph.nodes)
@@ -211,10 +211,7 @@ class _Tracer:
             raise Untraceable("changes whether an argument requires a gradient")
         self._refuse_leaks()
         outputs = Outputs(result, inputs, self.snapshot.known)
-        values = self._end_forward(outputs.values)
-        differentiable = [i for i, value in enumerate(values) if getattr(value, "requires_grad", False)]
-        if differentiable:
-            self._backward({i: values[i] for i in differentiable}, inputs)
+        flow = trace_gradients(recorder, inputs, self.stand_ins, outputs.values, self._in_backward)
         recorder.check_storages()
         add_updates(recorder.graph, recorder.end)
         remove_dead_code(recorder.graph)
@@ -227,8 +224,7 @@ class _Tracer:
             self.snapshot,
             self.watch,
             list(dict.fromkeys(str(node.args[0]) for node in find(recorder.graph, ops.parameter))),
-            differentiable,
-            [i for i in differentiable if values[i].dim() == 0],
+            flow,
             bool(symbols) and not any(torch_private.symbolic_code(symbol)[1] for symbol in symbols),
         )
 
@@ -252,44 +248,11 @@ class _Tracer:
             self.recorder.placeholder(torch_private.symbol_name(symbol), symbol)
         return inputs, list(symbols.values()), dimensions
 
-    def _end_forward(self, values: list[Any]) -> list[Any]:
-        recorder = self.recorder
-        nodes = list(map(recorder.node_of, values))
-        aliases = Aliases(recorder.graph)
-        for root in aliases.changed:
-            if root.target is ops.parameter or root.name.startswith("input_"):
-                raise Untraceable(f"changes {'an argument' if root.op == 'placeholder' else root.args[0]} in place")
-        for position, node in enumerate(nodes):
-            # A gathered weight doesn't outlive the call.
-            if isinstance(node, Node) and aliases.root(node).target is ops.parameter:
-                with recorder:
-                    values[position] = values[position].clone()
-        recorder.add(ops.results, (list(map(recorder.node_of, values)), []), {}, None)
-        return values
-
-    def _backward(self, outputs: dict[int, torch.Tensor], inputs: list[torch.Tensor]) -> None:
-        recorder = self.recorder
-        recorder.phase = Phase.BACKWARD
-        tangents = [recorder.empty(output.shape, output.dtype, output.device) for output in outputs.values()]
-        for position, tangent in zip(outputs, tangents, strict=True):
-            recorder.bind(tangent, recorder.add(ops.tangent, (position,), {}, describe(tangent)))
-        with torch_private.without_autocast(), recorder, self.watch.active():
-            torch.autograd.backward(list(outputs.values()), tangents)
+    @contextlib.contextmanager
+    def _in_backward(self) -> Iterator[None]:
+        with self.watch.active():
+            yield
         self._refuse_leaks()
-
-        gradients = {name: recorder.node_of(w.grad) for name, w in self.stand_ins.items() if w.grad is not None}
-        for position, tensor in enumerate(inputs):
-            if tensor.grad is not None:
-                recorder.add(ops.input_gradient, (recorder.node_of(tensor.grad), position), {}, None)
-        aliases = Aliases(recorder.graph)
-        order = {node: position for position, node in enumerate(recorder.graph.nodes)}
-        last_write = {aliases.root(target): node for node in order for target in written_by(node)}
-        start = find(recorder.graph, ops.tangent)[0]
-        for name, node in gradients.items():
-            if node.target is aten.copy_.default and operands(node)[0].target is aten.new_empty_strided.default:
-                node = operands(node)[1]  # autograd's defensive copy
-            complete = max((start, node, last_write.get(aliases.root(node), node)), key=order.__getitem__)
-            add_gradient(Cursor(complete.next, info(complete).phase, name.rpartition(".")[0]), node, name)
 
     # Side effects.
 
