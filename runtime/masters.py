@@ -32,6 +32,7 @@ IN_LOSSES = {
     "sigmoid",
     "mul",
 }
+NOT_THE_USERS = {"gradient_hooks", "accumulation_hooks", "_is_param"}
 NEVER_LENT = {
     *(getattr(getattr(torch.Tensor, name), way) for name in OWN_PROPERTIES for way in ("__get__", "__set__")),
     torch.Tensor.requires_grad_,
@@ -45,7 +46,7 @@ class Tracked:
     @property
     def data(self: Any) -> torch.Tensor:
         alias = self.detach()
-        vars(self).setdefault("aliases", weakref.WeakValueDictionary())[id(alias)] = alias
+        vars(self).setdefault("zfx_aliases", weakref.WeakValueDictionary())[id(alias)] = alias
         return alias
 
     @data.setter
@@ -57,7 +58,7 @@ class Tracked:
             )
         # In PyTorch an earlier `.data` keeps the old values, and swapping in averaged weights counts on that.
         with torch_private.without_torch_function():
-            for alias in list(vars(self).pop("aliases", {}).values()):
+            for alias in list(vars(self).pop("zfx_aliases", {}).values()):
                 if alias is not value:
                     local = torch_private.local_tensor(alias)
                     local.data = local.clone()
@@ -68,8 +69,7 @@ class Master(Tracked):
     """While the model runs, a reference that was kept outside its module stands for the whole weight too."""
 
     __slots__ = ()
-    owner: Any
-    """The engine of its model."""
+    zfx_engine: Any
     gradient_hooks: dict[int, Callable[..., Any]]
     accumulation_hooks: dict[int, Callable[..., Any]]
 
@@ -91,14 +91,19 @@ class Master(Tracked):
             return run_as_if_whole(func, _lend(args), {name: _lend(value) for name, value in (kwargs or {}).items()})
 
 
+def user_attributes(master: torch.Tensor) -> dict[str, Any]:
+    """The Python attributes of a parameter, without those that zfx and torch keep there."""
+    return {name: value for name, value in vars(master).items() if name not in NOT_THE_USERS and name[:4] != "zfx_"}
+
+
 def _computes_outside(func: Any, args: tuple) -> Any:
     """The engine, if this op puts one of its sharded weights into a loss while the model isn't running."""
-    master = next((arg for arg in args if isinstance(arg, MasterShard) and hasattr(arg, "owner")), None)
+    master = next((arg for arg in args if isinstance(arg, MasterShard) and hasattr(arg, "zfx_engine")), None)
     name = getattr(func, "__name__", "")
     if master is None or not torch.is_grad_enabled() or is_in_place(name) or _lend(master) is not master:
         return None
     meets_plain = any(type(arg) is torch.Tensor for arg in args) and not name.endswith(("_as", "to"))
-    return master.owner if meets_plain or (master.requires_grad and name.strip("_") in IN_LOSSES) else None
+    return master.zfx_engine if meets_plain or (master.requires_grad and name.strip("_") in IN_LOSSES) else None
 
 
 def _as_a_call(owner: Any, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -113,8 +118,8 @@ def _as_a_call(owner: Any, func: Any, args: tuple, kwargs: dict[str, Any]) -> An
 def _lend(value: Any) -> Any:
     if type(value) in (tuple, list):
         return type(value)(map(_lend, value))
-    is_lent = isinstance(value, Master) and hasattr(value, "owner")
-    return value.owner.interception.handler.lend(value) if is_lent else value
+    is_lent = isinstance(value, Master) and hasattr(value, "zfx_engine")
+    return value.zfx_engine.interception.handler.lend(value) if is_lent else value
 
 
 def _register(hooks: dict[int, Callable[..., Any]], hook: Callable[..., Any]) -> RemovableHandle:
@@ -126,7 +131,7 @@ def _register(hooks: dict[int, Callable[..., Any]], hook: Callable[..., Any]) ->
 class MasterShard(Master, Guarded, DTensor):
     @property
     def world(self) -> Any:
-        return self.owner.world if hasattr(self, "owner") else None
+        return self.zfx_engine.world if hasattr(self, "zfx_engine") else None
 
 
 class MasterTensor(Master, torch.Tensor):

@@ -107,7 +107,7 @@ def _check_model(model: Any) -> None:
         if isinstance(module, torch.jit.ScriptModule) and (module is model or list(module.parameters())):
             raise OptionError(f"{what} is TorchScript: compile the plain torch.nn.Module instead.")
     for name, parameter in model.named_parameters():
-        if parameter in REPLACED or hasattr(parameter, "owner"):
+        if parameter in REPLACED or hasattr(parameter, "zfx_engine"):
             raise OptionError(f"{name} belongs to a compiled model already: compile both models as one module.")
         if isinstance(parameter, DTensor):
             raise OptionError(f"{name} is sharded already: compile the plain model, without fully_shard.")

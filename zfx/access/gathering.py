@@ -13,7 +13,7 @@ from zfx.engine.engine import Engine
 from zfx.engine.placement import REPLACED
 from zfx.errors import OptionError, ZfxError
 from zfx.runtime.agreement import digest
-from zfx.runtime.masters import Master
+from zfx.runtime.masters import Master, user_attributes
 from zfx.runtime.whole import gather_whole, mark_edited, scatter_whole
 
 Weights = torch.nn.Module | torch.Tensor | Iterable[torch.nn.Module | torch.Tensor | None]
@@ -36,7 +36,7 @@ def gathered(weights: Weights, *, source: int | None = 0) -> Iterator[None]:
         for parameter in _parameters_of(item):
             master = parameter if isinstance(parameter, Master) else REPLACED.get(parameter)
             if master is not None:
-                owner = master.owner
+                owner = master.zfx_engine
                 masters.setdefault(owner, {})[id(master)] = master
         if owner is not None and isinstance(item, torch.nn.Module):
             buffers.setdefault(owner, []).extend(b for b in item.buffers() if b.layout is torch.strided)
@@ -106,7 +106,7 @@ class Lender:
         if values.is_floating_point():
             values = values.to(torch.promote_types(values.dtype, torch.float32))
         whole = torch.nn.Parameter(values, master.requires_grad)
-        vars(whole).update({key: value for key, value in vars(master).items() if key not in Master.__annotations__})
+        vars(whole).update(user_attributes(master))
         if whole.requires_grad:
             whole.register_hook(_refuse_gradient)
         REPLACED[whole] = master

@@ -167,5 +167,5 @@ def _placed(tensor: torch.Tensor, device: torch.device | str) -> torch.Tensor:
 def _has_moment_buffers(parameter: Any) -> bool:
     if not isinstance(parameter, Master):
         return False
-    engine = parameter.owner
+    engine = parameter.zfx_engine
     return engine.layout.places[engine.weights.names[id(parameter)]][0].trainable

@@ -63,7 +63,7 @@ class Engine:
         self.interception.owner = self
         self._structure = Structure(model)
         for master in self.masters.values():
-            master.owner = self
+            master.zfx_engine = self
         self.machine.refresh_edited()
 
     @staticmethod

@@ -47,7 +47,7 @@ class GraphOptimizer(torch.optim.Optimizer):
         plain: list[tuple[int, Any]] = []
         for number, group in enumerate(self.param_groups):
             for parameter in group["params"]:
-                (compiled[parameter.owner] if isinstance(parameter, Master) else plain).append((number, parameter))
+                (compiled[parameter.zfx_engine] if isinstance(parameter, Master) else plain).append((number, parameter))
         return compiled, plain
 
     def _moments_of(self, engine: Engine) -> Moments:

@@ -37,10 +37,10 @@ def _before_step(optimizer: torch.optim.Optimizer, args: tuple, kwargs: dict[str
     if not masters:
         return None
     plain = (p for group in optimizer.param_groups for p in group["params"] if not isinstance(p, Master | DTensor))
-    if masters[0].owner.world.size > 1 and any(p.grad is not None for p in plain):
+    if masters[0].zfx_engine.world.size > 1 and any(p.grad is not None for p in plain):
         raise outside_parameters()
     if isinstance(optimizer, torch.optim.LBFGS):
-        if any(isinstance(master, DTensor) or master.owner.machine.scaler for master in masters):
+        if any(isinstance(master, DTensor) or master.zfx_engine.machine.scaler for master in masters):
             raise ZfxError(
                 "LBFGS runs the model inside its step, which needs one rank and no fp16: use another optimizer."
             )
@@ -63,7 +63,7 @@ def _after_step(optimizer: torch.optim.Optimizer, *call: Any) -> None:
 
 
 def _prepare(optimizer: torch.optim.Optimizer, masters: list[Any], stack: contextlib.ExitStack) -> None:
-    engines = list(dict.fromkeys(master.owner for master in masters))
+    engines = list(dict.fromkeys(master.zfx_engine for master in masters))
     for engine in engines:
         engine.prepare_step()
     overflows = [_overflowed(engine) for engine in engines]
@@ -72,7 +72,7 @@ def _prepare(optimizer: torch.optim.Optimizer, masters: list[Any], stack: contex
         stack.enter_context(_gradients_replaced(dict.fromkeys(trained)))
         return
     for engine in engines:
-        names = (engine.weights.names[id(master)] for master in trained if master.owner is engine)
+        names = (engine.weights.names[id(master)] for master in trained if master.zfx_engine is engine)
         buckets = sorted({engine.layout.places[name][0].index for name in names})
         for bucket in buckets:
             engine.machine.await_weights(bucket)
@@ -87,7 +87,7 @@ def _prepare(optimizer: torch.optim.Optimizer, masters: list[Any], stack: contex
 
 def _count_moments(optimizer: torch.optim.Optimizer, engine: Engine, masters: list[Any]) -> None:
     """So that reports show the state that this optimizer keeps."""
-    master = next((master for master in masters if master.owner is engine and master.ndim), None)
+    master = next((master for master in masters if master.zfx_engine is engine and master.ndim), None)
     if master is not None and is_elementwise(optimizer):
         moments = sum(
             getattr(value, "shape", None) == master.shape for value in optimizer.state.get(master, {}).values()
@@ -121,8 +121,8 @@ def _on_whole_tensors(optimizer: torch.optim.Optimizer, masters: list[Any]) -> I
     """Muon, Adafactor and unknown optimizers may need whole matrices, so every rank takes the whole step."""
     wholes = {}
     for master in masters:
-        whole = wholes[master] = torch.nn.Parameter(gather_whole(master, master.owner.world))
-        whole.grad = gather_whole(master.grad, master.owner.world).to(whole.dtype)
+        whole = wholes[master] = torch.nn.Parameter(gather_whole(master, master.zfx_engine.world))
+        whole.grad = gather_whole(master.grad, master.zfx_engine.world).to(whole.dtype)
     versions = {master: torch_private.version(master) for master in masters}
     _swap(optimizer, wholes)
     try:
