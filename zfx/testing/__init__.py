@@ -1,5 +1,6 @@
 """Property tests for passes: random models and options, and a checker that runs graphs on simulated ranks.
 
+@hypothesis.settings(deadline=None)
 @hypothesis.given(zfx.testing.cases(passes=[my_pass]))
 def test_my_pass(case):
     zfx.testing.check(case)
