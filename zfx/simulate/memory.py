@@ -49,6 +49,7 @@ class Memory:
     on_device: dict[Kind, list[int]]
     """Bytes at each instruction of the three phases."""
     peak_position: int
+    activations_at_peak: dict[Block, int]
 
     def at_peak(self, tier: Tier) -> dict[Kind, int]:
         """Only the device's memory varies over a step."""
@@ -67,15 +68,18 @@ def account(
         state[STATE_KINDS[value.role], value.tier] += value.nbytes
     buffers = {tier: max(schedule.arena_bytes.get(tier, 0) for schedule in schedules) for tier in Tier}
     buffers[Tier.DEVICE] += _scratch_bytes(instructions, setting)
+    activations, lifetimes = _activations(graph, schedules, instructions, aliases)
     on_device = {
         Kind.WEIGHTS: [state[Kind.WEIGHTS, Tier.DEVICE]] * len(instructions),
         Kind.OPTIMIZER: [state[Kind.OPTIMIZER, Tier.DEVICE]] * len(instructions),
         Kind.BUFFERS: [buffers[Tier.DEVICE]] * len(instructions),
         Kind.GRADIENTS: _gradients(instructions, types, accumulating, on_cpu=not setting.cost.native_collectives),
-        Kind.ACTIVATIONS: _activations(graph, schedules, instructions, aliases),
+        Kind.ACTIVATIONS: activations,
     }
     varying = list(map(operator.add, on_device[Kind.GRADIENTS], on_device[Kind.ACTIVATIONS]))
-    return Memory(dict(state), buffers, on_device, varying.index(max(varying)))
+    peak = varying.index(max(varying))
+    alive = {block: size for block, size, birth, death in lifetimes if birth <= peak <= death}
+    return Memory(dict(state), buffers, on_device, peak, alive)
 
 
 def _state_types(graph: Graph, setting: Setting) -> StateTypes:
@@ -120,7 +124,8 @@ def _gradients(instructions: list[Instruction], types: StateTypes, accumulating:
 
 def _activations(
     graph: Graph, schedules: Sequence[Schedule], instructions: list[Instruction], aliases: Aliases
-) -> list[int]:
+) -> tuple[list[int], list[tuple[Block, int, int, int]]]:
+    """The bytes at each instruction, and each block with its size and its first and last instruction."""
     end_of_step = len(instructions) - 1
     start_of_backward = len(schedules[0].instructions)
     end_of_backward = start_of_backward + len(schedules[1].instructions) - 1
@@ -169,4 +174,4 @@ def _activations(
     for block, size in sizes.items():
         change[births[block]] += size
         change[deaths[block] + 1] -= size
-    return list(accumulate(change[:-1]))
+    return list(accumulate(change[:-1])), [(block, size, births[block], deaths[block]) for block, size in sizes.items()]
