@@ -9,16 +9,28 @@ if TYPE_CHECKING:
     from zfx.checkpoint import load, save
     from zfx.compiler import compile
     from zfx.deepspeed.entry import add_config_arguments, init_distributed, initialize  # noqa: F401
-    from zfx.report import Report, explain, plan
+    from zfx.report import Report, explain, metrics, plan
 
-__all__ = ["Report", "compile", "explain", "full_state_dict", "gathered", "initialize", "load", "optim", "plan", "save"]
+__all__ = [
+    "Report",
+    "compile",
+    "explain",
+    "full_state_dict",
+    "gathered",
+    "initialize",
+    "load",
+    "metrics",
+    "optim",
+    "plan",
+    "save",
+]
 
 # Names load on first use, so that the launcher and `zfx --help` don't wait for torch, and extras stay optional.
 _HOMES = {
     "compile": "zfx.compiler",
     **dict.fromkeys(("full_state_dict", "gathered"), "zfx.access"),
     **dict.fromkeys(("load", "save"), "zfx.checkpoint"),
-    **dict.fromkeys(("Report", "explain", "plan"), "zfx.report"),
+    **dict.fromkeys(("Report", "explain", "metrics", "plan"), "zfx.report"),
     **dict.fromkeys(("add_config_arguments", "init_distributed", "initialize"), "zfx.deepspeed.entry"),
 }
 _SUBMODULES = ("checkpoint", "errors", "hf", "optim", "options", "testing", "zero")

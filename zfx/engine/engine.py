@@ -16,6 +16,7 @@ from zfx.capture.trees import map_tensors, pair_containers, write_back
 from zfx.engine.backward import Backward
 from zfx.engine.budget import Budget
 from zfx.engine.compiled import Compiled, Variant
+from zfx.engine.meter import Meter
 from zfx.engine.placement import adopt_parameters, allocate_states
 from zfx.engine.scaling import Border
 from zfx.engine.session import Record, Session, materialize
@@ -51,6 +52,7 @@ class Engine:
         self.gatherer = Gatherer(self.machine, looks_ahead=setting.strategy.prefetch_depth > 0)
         self.backward = Backward(self)
         self.budget = Budget(self)
+        self.meter = Meter(self.device)
         self.session: Session | None = None
         self.last_call: Record | None = None
         """The last call with gradients, or the last call if there was none."""
@@ -102,6 +104,7 @@ class Engine:
         """Runs a call from outside the model: `run(session, args, kwargs)`."""
         self._structure.refuse_new_parameters()
         self.settle()
+        self.meter.count(args, kwargs)
         session = Session(self, traces)
         session.record.accumulating = any(gradient.used for gradient in self.machine.gradients())
         border = session.border = Border(self.machine.scaler) if self.machine.scaler else None

@@ -26,6 +26,12 @@ _UNDER_WAY: "weakref.WeakKeyDictionary[torch.optim.Optimizer, contextlib.ExitSta
 def watch_optimizers() -> None:
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
+    register_optimizer_step_post_hook(_mark_end_of_step)
+
+
+def _mark_end_of_step(optimizer: torch.optim.Optimizer, *call: Any) -> None:
+    for engine in {p.owner for group in optimizer.param_groups for p in group["params"] if isinstance(p, Master)}:
+        engine.meter.end_step()
 
 
 def _before_step(optimizer: torch.optim.Optimizer, args: tuple, kwargs: dict[str, Any]) -> Any:

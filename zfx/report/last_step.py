@@ -1,4 +1,4 @@
-"""`zfx.explain`."""
+"""`zfx.explain` and `zfx.metrics`."""
 
 from collections import Counter
 
@@ -40,6 +40,15 @@ def explain(model: torch.nn.Module) -> Report:
     graphs = [event.compiled.latest.graph for event in record.events if isinstance(event, RegionRun)]
     step.notes += [*engine.budget.notes, *_slow_kernels(engine), *_refusals(graphs)]
     return Report(step)
+
+
+def metrics(model: torch.nn.Module) -> dict[str, float]:
+    """This rank's `step_seconds`, `tokens`, `tokens_per_second` and `peak_bytes`, measured in the last optimizer step.
+
+    It communicates nothing. It waits for the device to finish that step, and resets the mark of peak memory, so the
+    peak is the highest since the step that was last asked about.
+    """
+    return Engine.of(model).meter.read()
 
 
 def _whole(engine: Engine, run: RegionRun) -> Step:
