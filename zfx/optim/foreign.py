@@ -30,7 +30,7 @@ def watch_optimizers() -> None:
 
 
 def _mark_end_of_step(optimizer: torch.optim.Optimizer, *call: Any) -> None:
-    for engine in {p.owner for group in optimizer.param_groups for p in group["params"] if isinstance(p, Master)}:
+    for engine in {p.zfx_engine for group in optimizer.param_groups for p in group["params"] if isinstance(p, Master)}:
         engine.meter.end_step()
 
 
