@@ -1,4 +1,3 @@
-import contextlib
 import copy
 import re
 from pathlib import Path
@@ -243,11 +242,23 @@ def test_all_problems_are_reported_at_once():
 @pytest.mark.parametrize("trainer", [None, TRAINER | {"fp16": True, "bf16": False}])
 def test_any_value_at_any_key_is_refused_or_gives_valid_options(trainer):
     base = {"zero.stage": 3, "fp16.enabled": True, "optimizer.type": "Adam", "scheduler.type": "WarmupLR"}
+    assert Options.from_keywords(**read(base, trainer=trainer).compile_options()).stage == 3
+    accepted, refused = {}, set()
     for path in keys.KNOWN:
         for value in ("auto", "x", -1, 0, 0.5, 10**400, True, [], [1, "x"], {}, {"enabled": []}):
-            with contextlib.suppress(ConfigError):
+            try:
                 options = read(base | {path: value}, trainer=trainer).compile_options()
-                assert Options.from_keywords(**options).stage in (0, 1, 3, "auto")
+            except ConfigError:
+                refused.add((path, repr(value)))
+            else:
+                accepted[path, repr(value)] = Options.from_keywords(**options)
+    stages = {key: options.stage for key, options in accepted.items() if options.stage != 3}
+    section, stage = "zero_optimization", "zero_optimization.stage"
+    legacy = {(section, "True"): 1, (section, "{}"): 0, (section, "{'enabled': []}"): 0}
+    assert stages == legacy | {(stage, "0"): 0, (stage, "'auto'"): "auto"}
+    for path in ("gradient_clipping", "zfx.timeout"):
+        assert (full(path), "0.5") in accepted
+        assert {(full(path), "'x'"), (full(path), "[1, 'x']")} <= refused
 
 
 AUTOS = """gradient_clipping fp16.enabled bf16.enabled opt.lr opt.betas opt.eps opt.weight_decay sched.warmup_min_lr
