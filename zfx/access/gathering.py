@@ -1,6 +1,8 @@
 """`zfx.gathered`."""
 
 import contextlib
+import itertools
+import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -8,24 +10,37 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from zfx import torch_private
+from zfx.access.block_edits import ALIKE, Source, check_source, failing_together, fingerprint, kept_edits, warn_of_loss
+from zfx.access.roll_call import all_attend
 from zfx.capture.interception import Entry
 from zfx.engine.engine import Engine
 from zfx.engine.placement import REPLACED
 from zfx.errors import OptionError, ZfxError
 from zfx.runtime.agreement import digest
 from zfx.runtime.masters import Master, user_attributes
-from zfx.runtime.whole import gather_whole, mark_edited, scatter_whole
+from zfx.runtime.whole import gather_whole, is_sharded, mark_edited, scatter_whole
 
 Weights = torch.nn.Module | torch.Tensor | Iterable[torch.nn.Module | torch.Tensor | None]
+
+# Seconds for which a rank that may be alone in a block waits for the others.
+PATIENCE_TO_READ = 2.0
+PATIENCE_TO_EDIT = 10.0
 
 
 @contextlib.contextmanager
 def gathered(weights: Weights, *, source: int | None = 0) -> Iterator[None]:
     """Within the block, the given modules' and parameters' weights are whole fp32 tensors. Enter it on every rank.
 
-    At its end all ranks take the `source` rank's edits. With `source=None`, or after an error, edits are dropped.
-    Parameters that aren't compiled are left as they are.
+    At its end all ranks take the `source` rank's edits. After an error edits are dropped, and with `source=None`
+    they are dropped with a warning. Parameters that aren't compiled are left as they are.
     """
+    with gathered_for(weights, source, "zfx.gathered", "source"):
+        yield
+
+
+@contextlib.contextmanager
+def gathered_for(weights: Weights, source: Source, caller: str, argument: str) -> Iterator[None]:
+    """`caller` and `argument` are the names under which the user knows the block and its `source`."""
     items = [weights] if isinstance(weights, torch.nn.Module | torch.Tensor) else weights
     if isinstance(items, str) or not isinstance(items, Iterable):
         raise OptionError(f"zfx.gathered takes modules or parameters, not a {type(weights).__name__}.")
@@ -44,7 +59,11 @@ def gathered(weights: Weights, *, source: int | None = 0) -> Iterator[None]:
         for engine, chosen in masters.items():
             # While the model runs, its weights are whole already.
             if not _is_running(engine):
-                stack.enter_context(_gathered(engine, list(chosen.values()), buffers.get(engine, []), source))
+                check_source(source, engine.world, argument)
+                names = [engine.weights.names[key] for key in chosen]
+                others = f" and {len(names) - 1} more (set {digest(names) % 1000})" if names[1:] else ""
+                doing = f"{caller}({names[0]}{others}, {argument}={None if source is ALIKE else source})"
+                stack.enter_context(_gathered(engine, list(chosen.values()), buffers.get(engine, []), source, doing))
         yield
 
 
@@ -61,48 +80,71 @@ def _is_running(engine: Engine) -> bool:
 
 
 @contextlib.contextmanager
-def _gathered(engine: Engine, masters: list[Any], buffers: list[torch.Tensor], source: int | None) -> Iterator[None]:
-    world = engine.world
-    if source is not None and (type(source) is not int or not 0 <= source < world.size):
-        raise OptionError(f"source must be a rank from 0 to {world.size - 1}, or None to only read, not {source!r}.")
+def _gathered(engine: Engine, masters: list[Any], buffers: list[Any], source: Source, doing: str) -> Iterator[None]:
     engine.machine.check_health()
-    names = [engine.weights.names[id(master)] for master in masters]
-    others = f" and {len(names) - 1} more (set {digest(names) % 1000})" if names[1:] else ""
-    doing = f"zfx.gathered({names[0]}{others}, source={source})"
-    world.agreement.together(doing)
-    lender = Lender(engine, masters, buffers, source, f"the end of {doing}")
+    lender = Lender(engine, masters, buffers, source, doing)
+    meets = source is not None and not lender.may_be_alone
     with engine.interception.handled_by(lender), register_optimizer_step_pre_hook(lender.refuse_step):
         try:
-            yield
-        except Exception:
-            if source is not None and engine.machine.fault is None:
-                with contextlib.suppress(ZfxError), world.all_or_none(lender.doing):
-                    raise
-            raise
+            with failing_together(engine.world, f"the end of {doing}") if meets else contextlib.nullcontext():
+                yield
         finally:
             lender.restore_modules()
-        lender.write_back()
+        lender.write_back(f"the end of {doing}", meets)
 
 
 class Lender:
     """The handler under which some masters stand for whole copies."""
 
-    def __init__(
-        self, engine: Engine, masters: list[Any], buffers: list[torch.Tensor], source: int | None, doing: str
-    ) -> None:
+    _last_alone = -PATIENCE_TO_READ
+    """When this rank last found that the others had not come to a block."""
+
+    def __init__(self, engine: Engine, masters: list[Any], buffers: list[Any], source: Source, doing: str) -> None:
         self.engine, self.source, self.doing = engine, source, doing
         self.outer = engine.interception.handler
         self.masters = {id(master): master for master in masters}
+        self.names = [engine.weights.names[key] for key in self.masters]
+        # Before stage 3 DeepSpeed's block does nothing, so scripts also enter it on one rank.
+        self.may_be_alone = source is ALIKE and engine.setting.strategy.stage < 3
+        self._gathers, self._rounds = self._meet()
         with torch.inference_mode(False):
             self.wholes = {key: self._whole(master) for key, master in self.masters.items()}
+        self.fingerprints = {key: fingerprint(whole) for key, whole in self.wholes.items()}
         self._requires_grad = {key: whole.requires_grad for key, whole in self.wholes.items()}
-        self._buffers = [(buffer, buffer.clone()) for buffer in buffers if source is not None and not buffer.is_meta]
+        self._buffers = [(b, b.clone()) for b in buffers if isinstance(source, int) and not b.is_meta]
         self._session: Any = None
         self._release_pages()
 
+    def _meet(self) -> tuple[bool, bool]:
+        """Whether the masters are gathered, and if not, whether the working weights are less precise than they."""
+        engine = self.engine
+        shards = [m for m in self.masters.values() if is_sharded(m) and self.outer.lend(m) is m]
+        states = {self._place(master)[0] for master in shards}
+        if self.may_be_alone and all(state.keeps_weights_whole and not state.was_edited() for state in states):
+            if all(state.weight.tensor.dtype == state.master.tensor.dtype for state in states):
+                return False, False
+            # A loop over parameters on one rank shouldn't wait for each.
+            waits = time.monotonic() > Lender._last_alone + PATIENCE_TO_READ
+            if not all_attend(engine.world, self.doing, PATIENCE_TO_READ if waits else 0):
+                Lender._last_alone = time.monotonic()
+                return False, True
+        engine.world.agreement.together(self.doing)
+        return True, False
+
+    def _place(self, master: Any) -> tuple[Any, Any]:
+        bucket, slot = self.engine.layout.places[self.engine.weights.names[id(master)]]
+        return self.engine.machine.states[bucket.index], slot
+
+    def _values(self, master: Any) -> torch.Tensor:
+        if (lent := self.outer.lend(master)) is not master:
+            return lent.detach().clone()
+        if self._gathers or not is_sharded(master):
+            return gather_whole(master, self.engine.world)
+        state, slot = self._place(master)
+        return slot.view(self.engine.gatherer.whole(state.bucket.index)).clone()
+
     def _whole(self, master: Any) -> torch.Tensor:
-        lent = self.outer.lend(master)
-        values = gather_whole(master, self.engine.world) if lent is master else lent.detach().clone()
+        values = self._values(master)
         if values.is_floating_point():
             values = values.to(torch.promote_types(values.dtype, torch.float32))
         whole = torch.nn.Parameter(values, master.requires_grad)
@@ -123,7 +165,7 @@ class Lender:
         session = self.engine.session
         if not torch_private.in_backward() and (session is None or session is not self._session):
             self.restore_modules()
-            self.write_back()
+            self.write_back(f"a call of the model in {self.doing}", meets=isinstance(self.source, int))
         self._session = session
         # Calls within this one come back here only if `generate`, rather than a forward, began the session.
         with self.engine.interception.handled_by(self.outer):
@@ -131,23 +173,32 @@ class Lender:
                 self.engine.machine.refresh_edited()
             return self.outer.call(entry, args, kwargs)
 
-    def write_back(self) -> None:
-        if self.source is None:
-            return
+    def write_back(self, doing: str, meets: bool) -> None:
+        """Unless the ranks always meet here, a rank that only read goes on without a word."""
         world = self.engine.world
+        now = {key: fingerprint(whole) for key, whole in self.wholes.items()}
+        edits = [None if now[key] == before else now[key] for key, before in self.fingerprints.items()]
+        self.fingerprints = now
+        if not meets and not any(edits):
+            return
+        if self.source is None or (self.may_be_alone and not all_attend(world, doing, PATIENCE_TO_EDIT)):
+            warn_of_loss([name for name, edit in zip(self.names, edits, strict=True) if edit], self.source)
+            return
+        source = self.source if isinstance(self.source, int) else 0
         with torch_private.without_torch_function():
-            with world.all_or_none(self.doing):
+            with world.all_or_none(doing):
                 self._check_shapes()
-            changed = [self._write(master, self.wholes[key]) for key, master in self.masters.items()]
             moved = [not torch.equal(buffer, before) for buffer, before in self._buffers]
-            reports = world.agreement.exchange((changed, moved), self.doing)
-            for index, master in enumerate(self.masters.values()):
-                if any(report[0][index] for report in reports):
-                    mark_edited(master)
-            for (buffer, before), was_edited in zip(self._buffers, reports[self.source][1], strict=True):
-                if was_edited:
-                    scatter_whole(buffer, buffer, world, self.source)
-                    before.copy_(buffer)
+            reports = world.agreement.exchange((edits, moved), doing)
+            kept = kept_edits(self.names, [report[0] for report in reports], self.source)
+            for master in itertools.compress(self.masters.values(), kept):
+                self._write(master, source)
+            for buffer, before in itertools.compress(self._buffers, reports[source][1]):
+                scatter_whole(buffer, buffer, world, source)
+                before.copy_(buffer)
+        if any(kept) and not self.engine.shards_weights:  # So one rank may go on to read or run the model alone.
+            self.engine.machine.refresh_edited()
+            world.agreement.together(doing)
         self._release_pages()
 
     def _check_shapes(self) -> None:
@@ -159,17 +210,20 @@ class Lender:
                     "zfx.gathered, so no edit was kept: resize and convert the model before zfx.compile."
                 )
 
-    def _write(self, master: Any, whole: torch.Tensor) -> bool:
-        assert self.source is not None
-        changed = scatter_whole(whole, master, self.engine.world, self.source)
-        if isinstance(self.outer, Lender) and (lent := self.outer.copy_of(master)) is not None:
-            lent.detach().copy_(whole.detach())
-        return changed
-
-    def copy_of(self, master: Any) -> torch.Tensor | None:
-        if id(master) in self.wholes or not isinstance(self.outer, Lender):
-            return self.wholes.get(id(master))
-        return self.outer.copy_of(master)
+    def _write(self, master: Any, source: int) -> None:
+        world, key = self.engine.world, id(master)
+        values = self.wholes[key].detach().to(world.device.torch_device).contiguous()
+        if self._rounds:  # Elements that weren't edited keep their precision.
+            exact = gather_whole(master, world)
+            values = torch.where(values == exact.to(self._place(master)[0].bucket.dtype), exact, values)
+        scatter_whole(values, master, world, source)
+        mark_edited(master)
+        lender: Any = self
+        while isinstance(lender, Lender):
+            if key in lender.wholes:
+                lender.wholes[key].data.copy_(values)
+                lender.fingerprints[key] = fingerprint(lender.wholes[key])
+            lender = lender.outer
 
     def restore_modules(self) -> None:
         """Tying weights stores the copies in modules, and freezing a module reaches only the copies."""

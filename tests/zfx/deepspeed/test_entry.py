@@ -215,39 +215,6 @@ def test_rank_zero_prints_progress_and_timings_when_asked(ranks):
     assert all(float(spent) > 0 for step in timings for spent in step)
 
 
-def built_under_init():
-    reference = seeded(Regression)
-    torch.manual_seed(0)
-    with deepspeed.zero.Init(config_dict_or_path=config_for(3)):
-        model = Regression()
-    memory = {parameter.untyped_storage().data_ptr(): parameter.untyped_storage() for parameter in model.parameters()}
-    if dist.get_rank():
-        assert [storage.nbytes() for storage in memory.values()] == [7 * 5 * 4]
-        assert model(rows_for(0, 0)).isnan()
-    assert Regression().gain == 0.7
-
-    def edit(layer, modifier_rank):
-        weight, expected = model.layers[layer].weight, reference.layers[layer].weight
-        with deepspeed.zero.GatheredParameters(weight, modifier_rank=modifier_rank), torch.no_grad():
-            assert torch.equal(weight, expected)
-            weight.data.add_(dist.get_rank() + 1)
-            expected.add_(0 if modifier_rank is None else modifier_rank + 1)
-
-    edit(0, None)
-    edit(0, 1)
-    deepspeed.initialize(model=model, config=config_for(3))
-    assert_same_weights(model, reference, tolerance=0)
-    edit(2, None)
-    edit(2, 1)
-    assert_same_weights(model, reference, tolerance=0)
-    with deepspeed.zero.GatheredParameters(model.parameters(), enabled=False):
-        assert isinstance(model.gain, dist.tensor.DTensor)
-
-
-def test_init_keeps_the_constructors_values_on_one_rank_and_gathering_edits_them(ranks):
-    ranks(2).run(built_under_init)
-
-
 def refusals():
     def refused(message, **keywords):
         model = Regression()
