@@ -4,11 +4,17 @@ When all are about to run the same schedule, one small message covers a whole ph
 collective at a time, and a rank that doesn't need a collective serves it: it gives its shard to a gather, and zeros to
 a reduction. So ranks may take different paths through a model. What can't be served is an error on every rank.
 The messages travel between hosts, and never wait for a device.
+
+The user's code may enter collectives of its own, where a rank serves nobody. So a rank leaves a `Span`, such as a
+forward or a backward, only after a round in which no rank asked for more: each was done, or all announced the same
+schedule as their last.
 """
 
+import contextlib
 import hashlib
+import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from enum import IntEnum
 from typing import Any, NamedTuple, Protocol
@@ -17,6 +23,13 @@ import torch
 import torch.distributed as dist
 
 from zfx.errors import CollectiveError
+from zfx.runtime import interrupts
+from zfx.runtime.contact import Rounds, hang_up, lost_contact
+
+SECONDS_OF_SKEW = 2.0
+"""How much later than one rank another may get the same signal."""
+SECONDS_TO_MEET = 20.0
+"""How long an interrupted rank waits for the others, beyond the time of its longest span."""
 
 
 class Kind(IntEnum):
@@ -28,6 +41,18 @@ class Kind(IntEnum):
     REDUCE_HELD = 5
     DONE = 6
     TOGETHER = 7
+
+
+class End(IntEnum):
+    """Where a rank is done. Those that are further on stay, since the others have yet to get there."""
+
+    INNER_BACKWARD = 0
+    FORWARD = 1
+    BACKWARD = 2
+
+
+class OutOfStepError(CollectiveError):
+    """Raised on all ranks at once, before any has begun its call. So their state is whole."""
 
 
 class Request(NamedTuple):
@@ -51,88 +76,163 @@ def digest(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())
 
 
-def lost_contact(doing: str, error: BaseException) -> CollectiveError:
-    return CollectiveError(
-        f"Lost contact with the other ranks in {doing}. One of them has failed, exited, or is waiting elsewhere: "
-        f"look for its error. If it is only slow, raise `timeout` in zfx.compile. ({str(error).splitlines()[0]})"
-    )
+class Span:
+    """A stretch in which ranks may need each other's help. It begins when it is made, and holds signals back."""
+
+    def __init__(self, agreement: "Agreement", end: End, doing: str, collective: bool) -> None:
+        self.agreement, self.end, self.doing = agreement, end, doing
+        self.collective = collective
+        """Whether all ranks enter it. If not, it ends in silence unless a round has shown that they differ."""
+        self.hold = interrupts.Hold()
+        self.began = time.monotonic()
+        agreement.diverged &= bool(agreement.spans)
+        agreement.spans.append(self)
+
+    def __enter__(self) -> "Span":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        with self.hold:
+            self.leave(error)
+
+    def leave(self, error: BaseException | None = None) -> None:
+        """Returns once no rank needs this one's help. Signals are still held."""
+        agreement = self.agreement
+        agreement.spans.remove(self)
+        agreement.longest_span = max(agreement.longest_span, time.monotonic() - self.began)
+        if error is not None and interrupts.was_forced(error):
+            agreement.give_up(error)
+        if agreement.fault is not None or isinstance(error, OutOfStepError):
+            return
+        if not any(outer.collective for outer in agreement.spans):
+            if self.collective or agreement.diverged:
+                agreement.done(self.end, self.doing)
+        elif self.collective and self.end is End.BACKWARD:  # Its gradients must be complete now.
+            agreement.done(End.INNER_BACKWARD, self.doing)
 
 
 class Agreement:
-    def __init__(self, group: Any) -> None:
-        self.group = group
+    def __init__(self, group: Any, other_gloo_groups: Sequence[Any] = ()) -> None:
+        self.group, self._gloo_groups = group, (group, *other_gloo_groups)
         self.size = 1 if group is None else group.size()
         self.servers: weakref.WeakValueDictionary[int, Server] = weakref.WeakValueDictionary()
         self.timeout = timedelta(minutes=30)
         """gloo's direct messages ignore a timeout that is set on their group later."""
+        self.spans: list[Span] = []
+        self.longest_span = 0.0
+        self.diverged = False
+        """Whether the ranks have asked for different things since they last met."""
+        self.fault: str | None = None
+        """Why this rank has left the others for good."""
         self._models = 0
-        self._peers = [peer for peer in range(self.size) if peer != group.rank()] if group is not None else []
-        with torch.inference_mode(False):
-            self._rows = list(torch.zeros(self.size, len(Request._fields), dtype=torch.int64, device="cpu"))
-        self._arrays = [row.numpy() for row in self._rows]
+        self._rounds = Rounds(group, len(Request._fields) + 1) if group is not None else None
 
     def register(self, server: Server) -> int:
         self._models += 1
         self.servers[self._models] = server
         return self._models
 
-    def _round(self, request: Request, doing: str) -> list[Request]:
-        rank = self.group.rank()
-        self._arrays[rank][:] = request
+    def give_up(self, cause: BaseException) -> None:
+        """This rank can't do what the others count on. They learn so at once, rather than at their timeout."""
+        if self.size > 1 and self.fault is None:
+            self.fault = str(cause) or type(cause).__name__
+            for group in self._gloo_groups:
+                hang_up(group)
+
+    @contextlib.contextmanager
+    def _talking(self, doing: str) -> Iterator[None]:
+        if self.fault is not None:
+            raise CollectiveError(
+                f"This rank has left the others after an earlier error, so it can't go on with {doing}: {self.fault}\n"
+                "Start again from the last checkpoint."
+            )
         try:
-            if self.size <= 8:  # Direct messages skip the hop to gloo's worker thread.
-                works = [self.group.recv([self._rows[peer]], peer, 0) for peer in self._peers]
-                works += [self.group.send([self._rows[rank]], peer, 0) for peer in self._peers]
-            else:
-                works = [self.group.allgather([self._rows], [self._rows[rank].clone()])]
-            for work in works:
-                work.wait(self.timeout)
-        except RuntimeError as error:
-            raise lost_contact(doing, error) from error
-        return [Request(*array.tolist()) for array in self._arrays]
+            yield
+        except BaseException as error:
+            is_backends = isinstance(error, RuntimeError) and not interrupts.was_forced(error)
+            reported = lost_contact(doing, error) if is_backends else error
+            self.give_up(reported)
+            if reported is error:
+                raise
+            raise reported from error
 
-    def take_turn(self, request: Request, doing: str) -> bool:
-        """Serves other ranks until `request` is next. Gives whether every rank made the very same one."""
-        return self._take_turn(lambda: (request, doing))
+    def _round(self, request: Request, last: bool, doing: str, timeout: timedelta) -> tuple[list[Request], bool]:
+        """Every rank's request, and whether each is the last of its span."""
+        assert self._rounds is not None
+        with self._talking(doing):
+            rows = self._rounds.run((*request, last), timeout)
+        return [Request(*row[:-1]) for row in rows], all(row[-1] for row in rows)
 
-    def _take_turn(self, describe: Callable[[], tuple[Request, str]]) -> bool:
+    def take_turn(self, request: Request, doing: str, last: bool = False) -> bool:
+        """Serves other ranks until `request` is next. Gives whether every rank made the very same one.
+
+        With `last`, a forward needs nothing after this schedule. If that holds for all, it saves them a round.
+        """
+        last = last and [span.end for span in self.spans] == [End.FORWARD]
         while self.size > 1:
-            request, doing = describe()
-            requests = self._round(request, doing)
+            requests, all_last = self._round(request, last, doing, self.timeout)
             if requests.count(request) == self.size:
+                if all_last:
+                    self.spans[0].collective = self.diverged = False
                 break
+            self.diverged = True
             winner = min(requests, key=Request.urgency)
-            if winner.kind == Kind.TOGETHER:
-                calls = "; ".join(f"rank {rank} is in {what}" for rank, what in enumerate(self.exchange(doing, doing)))
-                raise CollectiveError(f"The ranks are out of step: {calls}. Make the same zfx calls on every rank.")
             if winner[:3] == request[:3] or winner.kind == request.kind == Kind.SCHEDULE:
                 return False
-            if winner.kind not in (Kind.SCHEDULE, Kind.DONE):
-                if winner.model not in self.servers:
-                    raise CollectiveError("Another rank uses a model that this rank has deleted: keep it on all ranks.")
-                self.servers[winner.model].serve(winner)
+            self._serve(winner)
         return True
 
-    def done(self, doing: str) -> None:
-        """Returns once no rank needs this one's help with the current forward or backward."""
-        self.take_turn(Request(Kind.DONE), doing)
+    def _serve(self, request: Request) -> None:
+        if request.kind not in (Kind.SCHEDULE, Kind.DONE):
+            try:
+                if request.model not in self.servers:
+                    raise CollectiveError("Another rank uses a model that this rank has deleted: keep it on all ranks.")
+                self.servers[request.model].serve(request)
+            except BaseException as error:
+                self.give_up(error)
+                raise
 
-    def together(self, doing: str, detail: Callable[[], str] = str) -> None:
-        """Returns once all ranks are here with the same words. `detail` is asked again after serving others."""
+    def done(self, end: End, doing: str) -> None:
+        self.take_turn(Request(Kind.DONE, bucket=end), f"the end of {doing}")
+        self.diverged = False
 
-        def describe() -> tuple[Request, str]:
-            words = doing + detail()
-            return Request(Kind.TOGETHER, digest=digest(words)), words
+    def together(self, doing: str, detail: Callable[[], str] = str, *, saves: bool = False) -> None:
+        """Returns once all ranks are here with the same words. `detail` is asked again after serving others.
 
-        self._take_turn(describe)
+        A rank that `saves` may have got a signal that is about to bring the others here too.
+        """
+        if self.size == 1:
+            return
+        timeout = self.timeout
+        if saves and interrupts.is_handling():  # The others may wait for this rank in a collective of the script's.
+            timeout = min(timeout, timedelta(seconds=SECONDS_TO_MEET + self.longest_span))
+        with interrupts.Hold():
+            while True:
+                words = doing + detail()
+                request = Request(Kind.TOGETHER, bucket=saves, digest=digest(words))
+                requests, _ = self._round(request, False, words, timeout)
+                if requests.count(request) == self.size:
+                    break
+                if (winner := min(requests, key=Request.urgency)).kind != Kind.TOGETHER:
+                    self._serve(winner)
+                elif not (any(other.bucket for other in requests) and self._follow_savers(saves, words)):
+                    calls = "; ".join(f"rank {n} is in {what}" for n, what in enumerate(self.exchange(words, words)))
+                    raise OutOfStepError(f"The ranks are out of step: {calls}. Make the same zfx calls on every rank.")
+            self.diverged = False
+
+    def _follow_savers(self, saves: bool, doing: str) -> bool:
+        """If all ranks that don't save get a signal, runs their handlers while nothing has changed yet."""
+        signalled = not saves and not self.spans and interrupts.expect(SECONDS_OF_SKEW)
+        answers = self.exchange(None if saves else signalled, doing)
+        follows = True in answers and False not in answers
+        if follows and signalled:
+            interrupts.deliver()
+        return follows
 
     def exchange(self, value: Any, doing: str) -> list[Any]:
         """Every rank's value. Call it only where all ranks are known to be."""
         values = [value] * self.size
         if self.size > 1:
-            try:
-                with torch.inference_mode(False):
-                    dist.all_gather_object(values, value, group=self.group)
-            except RuntimeError as error:
-                raise lost_contact(doing, error) from error
+            with interrupts.Hold(), self._talking(doing), torch.inference_mode(False):
+                dist.all_gather_object(values, value, group=self.group)
         return values

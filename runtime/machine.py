@@ -13,7 +13,8 @@ import torch
 
 from zfx.errors import CollectiveError, ZfxError
 from zfx.ir.values import Tier
-from zfx.runtime.agreement import Kind, Request, digest, lost_contact
+from zfx.runtime import interrupts
+from zfx.runtime.agreement import End, Kind, OutOfStepError, Request, Span, digest, lost_contact
 from zfx.runtime.buffers import Buffer, copy_rows, staged, transfer
 from zfx.runtime.collectives import Channel
 from zfx.runtime.disk import ALIGNMENT, TransferError
@@ -42,6 +43,9 @@ class Machine:
         self.in_backward = False
         """Whether some rank's backward is under way. Otherwise a reduction that this rank serves shows at once."""
         self.fault: BaseException | None = None
+        self.updates = 0
+        self.is_mid_update = False
+        """Whether an update has begun and not ended, so that the weights and the optimizer are of no one step."""
         self._arenas: dict[Tier, torch.Tensor] = {}
         self._agreed: Iterator[Request] | None = None
         self._holding = False
@@ -80,8 +84,8 @@ class Machine:
     def check_health(self) -> None:
         if self.fault is not None:
             raise ZfxError(
-                f"This model's state may be incomplete after an earlier error, so it can't go on: {self.fault}\n"
-                "Start again from the last checkpoint."
+                "This model's state may be incomplete after an earlier error, so it can't go on: "
+                f"{str(self.fault) or type(self.fault).__name__}\nStart again from the last checkpoint."
             ) from self.fault
 
     @contextlib.contextmanager
@@ -91,28 +95,54 @@ class Machine:
         try:
             yield
         except BaseException as error:
-            if self.device.failure.error is not None or isinstance(error, CollectiveError | TransferError):
-                self.fault = self.device.failure.error or error
-                self.device.recover()
+            failed = isinstance(error, CollectiveError | TransferError) and not isinstance(error, OutOfStepError)
+            if failed or self.device.failure.error is not None or self.agreement.fault is not None:
+                self.stop(cause := self.device.failure.error or error)
+                if cause is not error and isinstance(error, CollectiveError):
+                    raise cause from cause.__cause__  # Contact was lost only because this rank gave up.
             raise
 
+    def stop(self, error: BaseException) -> None:
+        """For good, since the state may be incomplete. The other ranks stop too."""
+        self.fault = self.fault or error
+        self.agreement.give_up(error)
+        self.device.recover()
+
     @contextlib.contextmanager
-    def following(self, requests: Sequence[Request], schedule_digest: int, doing: str) -> Iterator[bool]:
-        """Runs a phase that makes `requests`. Gives whether all ranks do, so that none needs a turn of its own."""
+    def updating(self) -> Iterator[None]:
+        self.is_mid_update = True
+        yield
+        self.is_mid_update = False
+        self.updates += 1
+
+    @contextlib.contextmanager
+    def following(
+        self, requests: Sequence[Request], schedule_digest: int, doing: str, last: bool = False
+    ) -> Iterator[None]:
+        """Runs a phase that makes `requests`. If all ranks do, none needs a turn of its own."""
         announcement = Request(Kind.SCHEDULE, self.id, 0, schedule_digest)
-        agreed = not requests or self.agreement.take_turn(announcement, doing)
+        agreed = not requests or self.agreement.take_turn(announcement, doing, last)
         self._agreed = iter(requests) if agreed else None
         try:
-            yield agreed
-        except Exception:
-            if self.device.failure.error is None:
-                # The other ranks count on the rest, and this one may catch the error and go on.
-                for request in self._agreed or ():
-                    self._help_with(request, agreed=True)
-                self.device.join()
+            yield
+        except BaseException as error:
+            if not isinstance(error, Exception) or interrupts.was_forced(error):
+                self.agreement.give_up(error)  # It may have come between a turn and its collective.
+            if self.device.failure.error is None and self.agreement.fault is None:
+                self._help_with_the_rest()
             raise
         finally:
             self._agreed = None
+
+    def _help_with_the_rest(self) -> None:
+        """The other ranks count on it, and this one may catch its error and go on."""
+        try:
+            for request in self._agreed or ():
+                self._help_with(request, agreed=True)
+            self.device.join()
+        except BaseException as error:
+            self.agreement.give_up(error)
+            raise
 
     def _take_turn(self, kind: Kind, bucket: int, detail: int = 0) -> bool:
         if self._agreed is not None:
@@ -129,10 +159,13 @@ class Machine:
         def run() -> None:
             try:
                 work()
-            except RuntimeError as error:
-                if isinstance(error, ZfxError) or self.world.size == 1:
+            except Exception as error:
+                if self.world.size == 1:
                     raise
-                raise lost_contact(self._doing(kind, bucket), error) from error
+                reported = lost_contact(self._doing(kind, bucket), error)
+                self.device.failure.error = self.device.failure.error or reported
+                self.agreement.give_up(reported)  # The caller's thread may be in a round, and the others in this.
+                raise reported from error
 
         self.streams[stream].submit(run)
 
@@ -208,7 +241,9 @@ class Machine:
     def refresh_all(self, buckets: list[int]) -> None:
         shared = [b for b in buckets if self.states[b].keeps_weights_whole and self.states[b].bucket.ways > 1]
         requests = [Request(Kind.REFRESH, self.id, bucket) for bucket in shared]
-        with self.guarded(), self.following(requests, digest(requests), "the all_gather of edited weights"):
+        doing = "the all_gather of edited weights"
+        span = Span(self.agreement, End.FORWARD, doing, collective=False)
+        with span, self.guarded(), self.following(requests, digest(requests), doing):
             for bucket in buckets:
                 if bucket in shared:
                     self._take_turn(Kind.REFRESH, bucket)

@@ -66,8 +66,10 @@ class Program:
 
     # Running.
 
-    def run(self, values: list[Any], lent: dict[str, Any], tangents: dict[int, Any], doing: str) -> tuple[Any, bool]:
-        """Gives the phase's results, and whether all ranks ran the same collectives without taking turns."""
+    def run(
+        self, values: list[Any], lent: dict[str, Any], tangents: dict[int, Any], doing: str, last: bool = False
+    ) -> Any:
+        """Gives the phase's results. `last` says that the call needs no collective after these."""
         machine = self.machine
         requests = [
             Request(self._gather_kind if op is ops.all_gather else machine.reduction_kind(bucket), machine.id, bucket)
@@ -75,28 +77,37 @@ class Program:
             if bucket is not None and (op is ops.all_gather or not machine.stays_local(bucket))
         ]
         announced = hash((self.digest, *requests)) >> 1
-        with machine.guarded(), machine.following(requests, announced, doing) as agreed:
-            return self._call(values, lent, tangents), agreed
+        with machine.guarded(), machine.following(requests, announced, doing, last):
+            return self._call(values, lent, tangents)
 
     def run_update(self, step: Step) -> None:
         """The ranks have agreed on the step already."""
+        machine = self.machine
+        self._function()  # If there is no memory for it, nothing has changed yet.
         self._step = step
         try:
-            with self.machine.guarded(), self.machine.following((), 0, "optimizer.step()"):
+            with machine.updating(), machine.guarded(), machine.following((), 0, "optimizer.step()"):
                 self._call([], {}, {})
             for bucket, groups in step.members.items():
-                self.machine.states[bucket].note_change(itertools.chain(*groups.values()))
+                machine.states[bucket].note_change(itertools.chain(*groups.values()))
+        except BaseException as error:
+            machine.stop(error)
+            raise
         finally:
             self._step = None
 
-    def _call(self, *arguments: Any) -> Any:
+    def _function(self) -> tuple[bool, Callable[..., Any]]:
         profiling = torch_private.is_profiling()
         if self._bound is None or self._bound[0] != profiling:
             with torch.inference_mode(False):
                 self._bound = (profiling, self._bind(profiling))
+        return self._bound
+
+    def _call(self, *arguments: Any) -> Any:
+        profiling, function = self._function()
         named = torch.profiler.record_function(f"zfx::{self.phase}") if profiling else contextlib.nullcontext()
         with named, torch.no_grad(), torch_private.without_autocast():
-            results = self._bound[1](*arguments)
+            results = function(*arguments)
         # The caller may edit host weights next, and a GPU's copies to and from them run behind its back.
         for name in (StreamName.TO_DEVICE, StreamName.TO_HOST) if self._copies_host_weights else ():
             if (event := self.machine.streams[name].record()) is not None:

@@ -15,6 +15,7 @@ from typing import Protocol
 
 import torch
 
+from zfx.runtime import interrupts
 from zfx.runtime.huge_pages import empty_on_host
 
 Work = Callable[[], object]
@@ -66,8 +67,7 @@ class HostEvent:
         self._pending.release()
 
     def synchronize(self) -> None:
-        with self._pending:
-            pass
+        interrupts.wait_for(self._pending)
 
 
 class CallerStream:

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DeviceMesh
 
 from zfx.errors import OptionError, ZfxError
+from zfx.runtime import interrupts
 from zfx.runtime.agreement import Agreement, lost_contact
 from zfx.runtime.streams import Device
 
@@ -40,7 +41,7 @@ class World:
                 # NCCL connects at a group's first use. That allocates, and must not meet the other group's kernels.
                 dist.all_reduce(torch.zeros(1, device=device), group=created)
                 torch.cuda.synchronize(device)
-        self.agreement = Agreement(control)
+        self.agreement = Agreement(control, () if self.native else (self.gather_group, self.reduce_group))
 
     def set_timeout(self, seconds: float) -> None:
         self.agreement.timeout = timedelta(seconds=seconds)
@@ -59,17 +60,22 @@ class World:
     @contextlib.contextmanager
     def all_or_none(self, doing: str) -> Iterator[None]:
         """Runs a block without collectives on all ranks. If it fails on one, it fails on all, with that cause."""
-        self.agreement.together(doing)
-        try:
-            yield
-        except Exception as error:
-            self.agreement.exchange((type(error) if isinstance(error, ZfxError) else ZfxError, str(error)), doing)
-            raise
-        for rank, failure in enumerate(self.agreement.exchange(None, doing)):
-            if failure is not None:
-                raise (OptionError if issubclass(failure[0], OptionError) else ZfxError)(
-                    f"On rank {rank}: {failure[1]}"
-                )
+        with interrupts.Hold():
+            self.agreement.together(doing)
+            try:
+                yield
+            except BaseException as error:
+                if interrupts.was_forced(error):
+                    self.agreement.give_up(error)
+                elif self.agreement.fault is None:
+                    kind = type(error) if isinstance(error, ZfxError) else ZfxError
+                    self.agreement.exchange((kind, str(error) or type(error).__name__), doing)
+                raise
+            for rank, failure in enumerate(self.agreement.exchange(None, doing)):
+                if failure is not None:
+                    raise (OptionError if issubclass(failure[0], OptionError) else ZfxError)(
+                        f"On rank {rank}: {failure[1]}"
+                    )
 
 
 def _local_device(current: torch.device | None) -> torch.device:

@@ -152,6 +152,11 @@ def in_backward() -> bool:
     return graph_task_id() != -1
 
 
+def backward_reaches_all_leaves() -> bool:
+    """Whether the running pass is a plain `backward()`, rather than `autograd.grad` or one with `inputs`."""
+    return torch.autograd._is_checkpoint_valid()
+
+
 def sequence_number(node: Any) -> int:
     return node._sequence_nr()
 

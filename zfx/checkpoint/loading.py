@@ -57,6 +57,7 @@ def load(
                     part()
         except CheckpointError as error:
             raise CheckpointError(f"{error} The model is partly loaded: load again before going on.") from error
+        engine.machine.updates, engine.machine.is_mid_update = 0, False
         engine.settle()
     return loader.extra
 

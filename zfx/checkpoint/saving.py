@@ -24,6 +24,7 @@ from zfx.checkpoint.optimizer_state import describe_optimizer, unwrapped
 from zfx.checkpoint.shards import RankWriter
 from zfx.engine.engine import Engine
 from zfx.errors import OptionError, ZfxError
+from zfx.runtime import interrupts
 from zfx.runtime.agreement import digest
 from zfx.runtime.host_memory import require_host_memory
 from zfx.runtime.world import World
@@ -50,22 +51,38 @@ def save(
     """
     engine = Engine.of(model)
     world = engine.world
-    wait_for(world)
-    with torch.inference_mode(False), torch.no_grad():
+    with interrupts.Hold() as hold, torch.inference_mode(False), torch.no_grad():
+        _meet(engine)
+        hold.patient = True
+        wait_for(world)
         with on_all_ranks(world, "zfx.save"):
             target = as_path(path)
             _check_keep(keep, target)
             writer, description = _collect(engine, unwrapped(optimizer), extra)
         facts = {"the path": str(target), "background": bool(background), "keep": keep}
-        _require_agreement(world, facts | {"having an optimizer": optimizer is not None} | writer.common)
+        facts |= {"having an optimizer": optimizer is not None, "the number of steps taken": engine.machine.updates}
+        _require_agreement(world, facts | writer.common)
         job = Save(world, _create_shards_folder(world, target), writer, description, keep)
         with on_all_ranks(world, "zfx.save"):
             in_thread = background and _snapshot(writer)
         job.start() if in_thread else job.run()
-    if background:
-        _UNDER_WAY[world] = job
-    else:
-        job.finish()
+        if background:
+            _UNDER_WAY[world] = job
+        else:
+            job.finish()
+
+
+def _meet(engine: Engine) -> None:
+    """Returns once all ranks are here, which after a signal may take some of them the rest of a phase."""
+    if interrupts.is_forced():
+        refusal = CheckpointError(
+            "zfx.save was called by a signal handler in the middle of a step, after a second Ctrl-C or because another "
+            "rank didn't answer. Nothing is saved: resume from the last checkpoint."
+        )
+        engine.world.agreement.give_up(refusal)
+        raise refusal
+    engine.backward.end_failed_pass()
+    engine.world.agreement.together("zfx.save", saves=True)
 
 
 def wait() -> None:
@@ -89,6 +106,11 @@ def _check_keep(keep: Any, path: Path) -> None:
 def _collect(engine: Engine, optimizer: Any, extra: Any) -> tuple[RankWriter, dict[str, Any]]:
     with engine.machine.guarded():
         engine.world.device.finish()
+    if engine.machine.is_mid_update:
+        raise CheckpointError(
+            "optimizer.step() has begun and not ended, so some weights may be updated and others not. Nothing is "
+            "saved: save between steps, or resume from the last checkpoint."
+        )
     model, scaler = ModelState(engine), engine.machine.scaler
     writer = RankWriter(engine.world.rank, engine.world.size, page_releaser(engine, optimizer))
     description = {

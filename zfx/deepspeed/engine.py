@@ -14,6 +14,7 @@ import zfx
 from zfx.deepspeed.config import Config
 from zfx.deepspeed.stepper import Stepper
 from zfx.errors import OptionError, ZfxError
+from zfx.runtime.interrupts import Hold
 
 logger = logging.getLogger("zfx")
 
@@ -80,13 +81,14 @@ class ScriptEngine(torch.nn.Module):
             raise OptionError('engine.step() needs an optimizer: pass optimizer=, or add an "optimizer" to the config.')
         if self.gradient_accumulation_steps() > 1 and not self._ran_backward and self._has_gradients():
             raise ZfxError("Call engine.backward(loss) before each engine.step(): it scales the loss for accumulation.")
-        if self.is_gradient_accumulation_boundary():
-            self._stepper.step(self.optimizer)
-            self.module.zero_grad()
-            if self.lr_scheduler is not None and not self._stepper.was_skipped:
-                self.lr_scheduler.step(**(lr_kwargs or {}))
-        self.micro_steps += 1
-        self._ran_backward, self._holds_gradients = False, self._has_gradients()
+        with Hold():  # A signal's handler finds the counters and the scheduler at the step of the weights.
+            if self.is_gradient_accumulation_boundary():
+                self._stepper.step(self.optimizer)
+                self.module.zero_grad()
+                if self.lr_scheduler is not None and not self._stepper.was_skipped:
+                    self.lr_scheduler.step(**(lr_kwargs or {}))
+            self.micro_steps += 1
+            self._ran_backward, self._holds_gradients = False, self._has_gradients()
 
     def _has_gradients(self) -> bool:
         return any(master.grad is not None for master in self._core.masters.values())

@@ -1,58 +1,122 @@
-"""The span of one backward pass through a model, from its first node until autograd is done."""
+"""One backward pass, from the first node of any compiled model until autograd is done."""
 
+import contextlib
+import threading
 import weakref
 from typing import TYPE_CHECKING
 
 from zfx import torch_private
 from zfx.engine.session import Session
+from zfx.errors import ZfxError
+from zfx.runtime.agreement import End, Span
+from zfx.runtime.world import World
 
 if TYPE_CHECKING:
     from zfx.engine.engine import Engine
 
+_PASSES: dict[World, "_Pass"] = {}
+"""A rank without others has none, since its models may run on different threads."""
+
 
 class Backward:
+    """One model's part in the pass."""
+
     def __init__(self, engine: "Engine") -> None:
         self.engine = engine
         self.session: Session | None = None
         """Lends weights to code that checkpointing runs again."""
-        self._reduces = False
+        self.reduces = False
+        self._pass: _Pass | None = None
 
     def begin(self, reduces: bool) -> None:
-        self._reduces |= reduces
-        if self.session is None:
-            session = self.session = Session(self.engine)
-            self.engine.machine.in_backward = True
+        engine, machine = self.engine, self.engine.machine
+        if self._pass is None:
+            self._pass = _PASSES.get(engine.world) or _Pass(engine.world)
+            self._pass.parts.append(self)
+            self.session, machine.in_backward = Session(engine), True
+        if not self.reduces:
+            # This rank's own path may lead to no parameter, where another's does.
+            self.reduces = reduces or (bool(engine.weights.trainable) and torch_private.backward_reaches_all_leaves())
+            self._pass.span.collective |= engine.shards_weights or self.synchronizes()
 
-            def finish() -> None:
-                self._finish(session)
-
-            # If backward fails, autograd drops the callback without calling it.
-            weakref.finalize(finish, self._close, weakref.ref(session)).atexit = False
-            torch_private.after_backward(finish)
-
-    def _finish(self, session: Session) -> None:
+    def synchronizes(self) -> bool:
         machine = self.engine.machine
-        stays_local = all(machine.stays_local(gradient.state.bucket.index) for gradient in machine.gradients())
-        reduces = self._reduces
-        with machine.guarded():
-            if reduces and not stays_local:
-                machine.reduce_local_sums()
-            if (reduces and not stays_local) or self.engine.shards_weights:
-                machine.agreement.done("the end of backward")
-            self._close(weakref.ref(session))
-        for master in self.engine.masters.values() if reduces else ():
+        return self.reduces and not all(machine.stays_local(g.state.bucket.index) for g in machine.gradients())
+
+    def end_failed_pass(self) -> None:
+        """A GPU's autograd thread may get to it only after the caller has caught the error and moved on."""
+        if (current := self._pass) is not None and not torch_private.in_backward():
+            current.fail()
+
+    def close(self) -> None:
+        machine = self.engine.machine
+        assert self.session is not None
+        self.session.close()
+        if machine.scaler is not None:
+            machine.scaler.was_used |= self.reduces
+        self.session, self._pass, self.reduces, machine.in_backward = None, None, False, False
+        if machine.fault is None:
+            with machine.guarded():
+                self.engine.gatherer.release()
+                machine.show_gradients()
+
+    def run_accumulation_hooks(self) -> None:
+        for master in self.engine.masters.values():
             if master.accumulation_hooks and master.grad is not None:
                 for hook in list(master.accumulation_hooks.values()):
                     hook(master)
 
-    def _close(self, session: "weakref.ref[Session]") -> None:
-        if self.session is None or session() is not self.session:
-            return
-        machine = self.engine.machine
-        self.session.close()
-        if machine.scaler is not None:
-            machine.scaler.was_used |= self._reduces
-        self.session, self._reduces, machine.in_backward = None, False, False
-        if machine.fault is None:
-            self.engine.gatherer.release()
-            machine.show_gradients()
+
+class _Pass:
+    """It ends once for all models, since ranks may have used different ones."""
+
+    def __init__(self, world: World) -> None:
+        self.world = world
+        self.span = Span(world.agreement, End.BACKWARD, "backward", collective=False)
+        self.parts: list[Backward] = []
+        self._ending = threading.RLock()
+        if world.size > 1:
+            _PASSES[world] = self
+
+        def finish() -> None:
+            self._finish()
+
+        # If backward fails, autograd drops the callback without calling it.
+        self._if_dropped = weakref.finalize(finish, self.fail)
+        self._if_dropped.atexit = False
+        torch_private.after_backward(finish)
+
+    def _finish(self) -> None:
+        for part in self.parts:
+            if part.synchronizes():
+                with part.engine.machine.guarded():
+                    part.engine.machine.reduce_local_sums()
+        self._if_dropped.detach()
+        reduced = [part for part in self.parts if part.reduces]
+        with self.span.hold:
+            self._end()
+            for part in reduced:
+                part.run_accumulation_hooks()
+
+    def fail(self) -> None:
+        """The other ranks may go on to their end, and need this one until then."""
+        with self._ending:
+            if self.parts:
+                try:
+                    with contextlib.suppress(ZfxError):  # The next call reports it.
+                        self._end()
+                finally:
+                    self.span.hold.release(may_raise=False)
+
+    def _end(self) -> None:
+        _PASSES.pop(self.world, None)
+        with contextlib.ExitStack() as stack:
+            stack.callback(self.parts.clear)
+            for part in self.parts:
+                stack.callback(part.close)
+            try:
+                self.span.leave()
+            except BaseException as error:
+                for part in self.parts:
+                    part.engine.machine.stop(error)
+                raise

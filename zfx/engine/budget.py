@@ -125,7 +125,7 @@ class Budget:
             engine.place(engine.setting.but(strategy=strategy))
         except BaseException as error:
             if before != list(map(id, engine.machine.states)):  # Programs would train the memory that was left.
-                engine.machine.fault = error
+                engine.machine.stop(error)
             raise
         engine.gatherer.looks_ahead = strategy.prefetch_depth > 0
         self._is_planned = True

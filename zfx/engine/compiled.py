@@ -101,12 +101,12 @@ class Call:
     def _run(self, variant: Variant, phase: Phase, values: list[Any], tangents: dict[int, Any]) -> Any:
         with torch.no_grad():
             lent = {name: self.borrowed[name].resolve() for name in variant.borrowed[phase]}
-        return variant.program(phase).run(values, lent, tangents, f"the {phase} {self.where}")
+        last = phase is Phase.FORWARD and not self.session.ran_eagerly
+        return variant.program(phase).run(values, lent, tangents, f"the {phase} {self.where}", last)
 
     def forward(self, inputs: Any) -> tuple[list[Any], list[Any]]:
         values = [*inputs, *self.sizes.values(), *self.compiled.trace.held]
-        results, agreed = self._run(self.compiled.forward, Phase.FORWARD, values, {})
-        self.session.took_turns |= not agreed
+        results = self._run(self.compiled.forward, Phase.FORWARD, values, {})
         self.generations = [state.generation for state in self.compiled.machine.states]
         return results
 
@@ -120,7 +120,7 @@ class Call:
             state = engine.machine.states[bucket]
             if any(state.stepped.get(slot, 0) > self.generations[bucket] for slot in slots) or state.was_edited():
                 raise weights_changed(state.bucket.label)
-        return self._run(variant, Phase.BACKWARD, saved, tangents)[0]
+        return self._run(variant, Phase.BACKWARD, saved, tangents)
 
 
 def _own(output: Any) -> Any:

@@ -21,12 +21,13 @@ from zfx.engine.placement import adopt_parameters, allocate_states
 from zfx.engine.scaling import Border
 from zfx.engine.session import Record, Session, materialize
 from zfx.engine.structure import Structure
-from zfx.errors import CollectiveError, OptionError
+from zfx.errors import OptionError
 from zfx.ir.layout import Layout
 from zfx.ir.setting import Setting, Strategy
 from zfx.ir.skeleton import skeleton
 from zfx.ir.values import Phase
-from zfx.runtime.agreement import digest
+from zfx.runtime import interrupts
+from zfx.runtime.agreement import End, Span, digest
 from zfx.runtime.loss_scale import LossScaler
 from zfx.runtime.machine import Machine
 from zfx.runtime.on_demand import Gatherer
@@ -97,11 +98,29 @@ class Engine:
         session = self._running()
         # Checkpointing may also run the whole model again.
         if session is not None and (session is self.session or entry.module is not self.model):
+            if not session.traces and interrupts.is_pending():
+                self._interrupt_generation()
             return session.run(entry, args, kwargs)
         return self.enter(lambda session, args, kwargs: session.run(entry, args, kwargs), args, kwargs)
 
+    def _interrupt_generation(self) -> None:
+        """It may take minutes. Between two modules the state is whole, so handlers run as if the call were over."""
+        agreement, session = self.world.agreement, self.session
+        if len(spans := agreement.spans) == 1:
+            self.session, agreement.spans = None, []
+            try:
+                interrupts.deliver()
+            finally:
+                self.session, agreement.spans = session, spans
+
     def enter(self, run: Callable[..., Any], args: tuple, kwargs: dict[str, Any], traces: bool = True) -> Any:
         """Runs a call from outside the model: `run(session, args, kwargs)`."""
+        self.backward.end_failed_pass()
+        self.machine.check_health()
+        with Span(self.world.agreement, End.FORWARD, "forward", collective=self.shards_weights):
+            return self._run_call(run, args, kwargs, traces)
+
+    def _run_call(self, run: Callable[..., Any], args: tuple, kwargs: dict[str, Any], traces: bool) -> Any:
         self._structure.refuse_new_parameters()
         self.settle()
         self.meter.count(args, kwargs)
@@ -135,25 +154,17 @@ class Engine:
         self.session = session
         try:
             yield
-        except BaseException as error:
-            self._leave(session, helps=isinstance(error, Exception) and not isinstance(error, CollectiveError))
-            raise
-        self._leave(session, helps=True)
-
-    def _leave(self, session: Session, helps: bool) -> None:
-        others_may_need_us = self.shards_weights and (session.took_turns or session.ran_eagerly)
-        self.session = None
-        session.close()
-        if self.machine.fault is None:
-            with self.machine.guarded():
-                self.gatherer.release()
-                if helps and others_may_need_us:
-                    self.machine.agreement.done("the end of forward")
+        finally:
+            self.session = None
+            session.close()
+            if self.machine.fault is None:
+                with self.machine.guarded():
+                    self.gatherer.release()
 
     def _announce_backward(self, output: torch.Tensor) -> torch.Tensor:
         """A rank takes part in backward even if its path through the model leads to no parameter."""
         if output.grad_fn is not None:
-            output.grad_fn.register_prehook(lambda _: self.backward.begin(reduces=bool(self.weights.trainable)))
+            output.grad_fn.register_prehook(lambda _: self.backward.begin(reduces=False))
         return output
 
     # Keeping up with what the user did between calls.
@@ -264,7 +275,8 @@ class Engine:
             present = digest([sorted(gradient.used) for gradient in machine.gradients()]) % 1000
             return f" of model {machine.id}, with {sum(counts)} reductions since zero_grad() (gradient set {present})"
 
-        with machine.guarded():
+        self.backward.end_failed_pass()
+        with interrupts.Hold(), machine.guarded():
             self._follow_requires_grad()
             for gradient in machine.gradients():
                 gradient.follow_user()

@@ -54,7 +54,6 @@ class Session:
     def __init__(self, engine: "Engine", traces: bool = True) -> None:
         self.engine, self.traces = engine, traces
         self.record = Record(with_gradients=torch.is_grad_enabled())
-        self.took_turns = False
         self.border: Border | None = None
         self._eager: list[str] = []
         self._borrowed: dict[str, LazyWeight] = {}

@@ -13,6 +13,7 @@ from zfx.errors import OptionError
 from zfx.optim.moments import Moments
 from zfx.optim.rebind import follow_compile, outside_parameters
 from zfx.runtime.buffers import Buffer
+from zfx.runtime.interrupts import Hold
 from zfx.runtime.kernels import AdamRule, SgdRule, Table, kernels_for
 from zfx.runtime.masters import Master
 from zfx.runtime.step import Step, measure
@@ -80,7 +81,7 @@ class GraphOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         follow_compile(self)
-        with torch.inference_mode(False), torch.no_grad(), torch_private.without_torch_function():
+        with Hold(), torch.inference_mode(False), torch.no_grad(), torch_private.without_torch_function():
             self._step()
         return loss
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -15,6 +16,7 @@ from zfx.engine.engine import Engine
 from zfx.errors import ZfxError
 from zfx.optim.base import GraphOptimizer
 from zfx.optim.rebind import follow_compile, is_elementwise, outside_parameters
+from zfx.runtime.interrupts import Hold
 from zfx.runtime.masters import Master, distribute_like
 from zfx.runtime.step import measure
 from zfx.runtime.whole import gather_whole
@@ -58,6 +60,7 @@ def _before_step(optimizer: torch.optim.Optimizer, args: tuple, kwargs: dict[str
             loss = closure()
         args, kwargs = (args[0], lambda: loss), {name: item for name, item in kwargs.items() if name != "closure"}
     with contextlib.ExitStack() as stack:
+        stack.enter_context(Hold(during=sys._getframe(1)))  # If the step raises, no hook of ours runs after it.
         _prepare(optimizer, masters, stack)
         _UNDER_WAY[optimizer] = stack.pop_all()
     return args, kwargs
@@ -82,6 +85,7 @@ def _prepare(optimizer: torch.optim.Optimizer, masters: list[Any], stack: contex
         buckets = sorted({engine.layout.places[name][0].index for name in names})
         for bucket in buckets:
             engine.machine.await_weights(bucket)
+        stack.enter_context(engine.machine.updating())
         stack.callback(engine.machine.refresh_all, buckets)
         stack.callback(_count_moments, optimizer, engine, trained)
     if not is_elementwise(optimizer) and any(isinstance(master, DTensor) for master in masters):
