@@ -131,6 +131,7 @@ def _replace_by_segment(members: dict[Node, None]) -> None:
     results = tuple(info(node).result for node in outputs)
     segment = cursor.add(ops.fused, Segment(remove_dead_code(inner)), *sources, result=results)
     for position, node in enumerate(outputs):
+        cursor.module = info(node).module
         node.replace_all_uses_with(add_item(cursor, segment, position))
     for node in reversed(members):
         if node not in outside:
