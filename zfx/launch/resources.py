@@ -1,13 +1,15 @@
 """Hosts, device slots and cores, in the notation of DeepSpeed's launcher."""
 
+import json
 import os
 import re
 import socket
-from pathlib import Path
 
 from zfx.errors import OptionError
 
 Hosts = dict[str, list[str]]
+MAX_HOSTFILE_BYTES = 1_000_000
+MAX_SLOTS = 1_000_000
 
 
 def is_this_host(name: str) -> bool:
@@ -25,11 +27,15 @@ def visible_gpus() -> list[str]:
 
 def read_hostfile(path: str) -> Hosts:
     try:
-        lines = Path(path).read_text(encoding="utf-8-sig", errors="replace").splitlines()
+        with open(path, "rb") as file:
+            raw = file.read(MAX_HOSTFILE_BYTES + 1)
     except OSError as error:
         raise OptionError(f"can't read the hostfile {path}: {error.strerror}.") from None
+    if len(raw) > MAX_HOSTFILE_BYTES:
+        raise OptionError(f"{path} is over 1 MB, the limit for a hostfile. Check that it is the right file.")
     hosts: Hosts = {}
-    for number, line in enumerate(lines, 1):
+    slots = 0
+    for number, line in enumerate(raw.decode(json.detect_encoding(raw), errors="replace").splitlines(), 1):
         if entry := line.partition("#")[0].strip():
             parts = re.fullmatch(r"(\S+)\s+slots\s*=\s*([1-9]\d{0,3})", entry)
             if parts is None:
@@ -37,6 +43,8 @@ def read_hostfile(path: str) -> Hosts:
             if parts[1] in hosts:
                 raise OptionError(f"{path}, line {number}: {parts[1]} is listed twice. Keep one line for each host.")
             hosts[parts[1]] = [str(slot) for slot in range(int(parts[2]))]
+            if (slots := slots + int(parts[2])) > MAX_SLOTS:
+                raise OptionError(f"{path} lists over {MAX_SLOTS:,} slots, which is the limit. List fewer hosts.")
     if not hosts:
         raise OptionError(f"{path} lists no host. Write a line such as 'worker-1 slots=8' for each.")
     return hosts
