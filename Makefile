@@ -1,7 +1,7 @@
 # Each target creates what it needs in .venv.
 PYTHON ?= python3
 VENV := .venv
-INSTALL := $(VENV)/bin/python -m pip install --constraint constraints.txt
+INSTALL := $(PYTHON) .ci/install $(VENV)
 
 # Installing also builds the CPU kernel, so a change to its sources calls for a new install.
 INSTALL_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard csrc/*.cpp csrc/*.h)
@@ -13,7 +13,7 @@ export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 .PHONY: demo test lint
 
 demo: $(VENV)/.installed
-	$(VENV)/bin/zfx demo $(ARGS)
+	@$(VENV)/bin/zfx demo $(ARGS)
 
 test: $(VENV)/.installed-dev
 	$(VENV)/bin/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
@@ -23,15 +23,10 @@ lint: $(VENV)/.installed-dev
 	$(VENV)/bin/ruff format --check .
 	.ci/typecheck
 
-$(VENV)/.created:
-	$(PYTHON) -m venv $(VENV)
-	$(INSTALL) --upgrade pip setuptools
-	touch $@
+$(VENV)/.installed: $(INSTALL_INPUTS)
+	@$(INSTALL) .
+	@touch $@
 
-$(VENV)/.installed: $(INSTALL_INPUTS) | $(VENV)/.created
-	$(INSTALL) --editable .
-	touch $@
-
-$(VENV)/.installed-dev: $(INSTALL_INPUTS) | $(VENV)/.created
-	$(INSTALL) --editable '.[dev]'
-	touch $@ $(VENV)/.installed
+$(VENV)/.installed-dev: $(INSTALL_INPUTS)
+	@$(INSTALL) '.[dev]'
+	@touch $@ $(VENV)/.installed

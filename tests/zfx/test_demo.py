@@ -66,7 +66,9 @@ def summary_rows(output):
 def test_the_demo_learns_at_each_stage_and_reports_what_zero_promises(capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
     assert main(["demo", "--steps", "4"]) == 0
-    rows = summary_rows(capsys.readouterr().out)
+    output = capsys.readouterr().out
+    assert re.findall(r"(?m)^stage 3 .* (\d)/4", output) == ["2", "3", "4"]
+    rows = summary_rows(output)
     assert list(rows) == [0, 1, 2, 3]
 
     task = built_in_task(read_text(None))

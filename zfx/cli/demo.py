@@ -56,7 +56,8 @@ def run(arguments: argparse.Namespace) -> int:
 def train_with_progress(job: Job, console: Console) -> list[StageDone]:
     results = []
     name, status = TextColumn("{task.description}"), TextColumn("{task.fields[status]}")
-    with Progress(name, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), status, console=console) as progress:
+    columns = (name, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), status)
+    with Progress(*columns, console=console, disable=not console.is_interactive) as progress:
         bars = {
             stage: progress.add_task(f"stage {stage}", start=False, total=job.steps, status="") for stage in job.stages
         }
@@ -64,6 +65,10 @@ def train_with_progress(job: Job, console: Console) -> list[StageDone]:
         def show(event: StepDone | StageDone) -> None:
             if isinstance(event, StepDone):
                 progress.update(bars[event.stage], advance=1, status=f"loss {event.loss:.3f}")
+                bar = progress.tasks[bars[event.stage]]
+                # A log or a pipe can't redraw a line, so it gets a bar at each third of a stage.
+                if progress.disable and 3 * bar.completed % job.steps < 3:
+                    console.print(progress.make_tasks_table([bar]))
             else:
                 results.append(event)
                 start_next_bar()
