@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from zfx.demo.transformer import ByteTransformer
 from zfx.errors import OptionError
+from zfx.model_config import read_model_config
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ def hugging_face_task(name: str, text: str) -> Task:
     with loading(name) as transformers:
         if (name.startswith(".") or Path(name).is_absolute()) and not Path(name).is_dir():
             raise ValueError("there is no such folder")
-        config = transformers.AutoConfig.from_pretrained(name)
+        config = read_model_config(name)
         if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             raise ValueError(f"a {config.model_type} model doesn't predict the next token")
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)

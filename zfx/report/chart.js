@@ -1,6 +1,9 @@
 // Device memory and the streams' work, on one time axis.
 const LEFT = 76, TOP = 22, MEMORY_HEIGHT = 170, LANE = 24, GAP = 10, AXIS = 20;
 const LANES_TOP = TOP + MEMORY_HEIGHT + GAP;
+// A device far larger than the step would flatten the chart, so then its capacity is only written.
+const showsCapacity = data.capacity !== null && data.capacity <= 8 * data.peak;
+const ceiling = 1.12 * Math.max(data.peak, showsCapacity ? data.capacity : 0) || 1;
 const lanes = Object.entries(data.streams);
 const canvas = byId("chart");
 let view = [0, data.seconds];
@@ -9,7 +12,7 @@ let drag = null;
 const color = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 const xOf = (time) => LEFT + ((time - view[0]) / (view[1] - view[0])) * (canvas.clientWidth - LEFT);
 const timeAt = (x) => view[0] + (Math.max(x - LEFT, 0) / (canvas.clientWidth - LEFT)) * (view[1] - view[0]);
-const yOf = (bytes) => TOP + MEMORY_HEIGHT * (1 - bytes / (1.08 * data.peak || 1));
+const yOf = (bytes) => TOP + MEMORY_HEIGHT * (1 - bytes / ceiling);
 const sum = (numbers) => numbers.reduce((a, b) => a + b, 0);
 
 function scaled(value, units, digits) {
@@ -65,6 +68,18 @@ function drawMemory(pen, width) {
   }
 }
 
+function drawCapacity(pen, width) {
+  const y = showsCapacity ? Math.round(yOf(data.capacity)) : TOP;
+  const spare = data.capacity - data.peak;
+  const text = `${data.device}: ${size(data.capacity)}, ${size(Math.abs(spare))} ${spare < 0 ? "too little" : "to spare"}`;
+  const length = pen.measureText(text).width + 10;
+  pen.fillStyle = color("card");
+  pen.fillRect(width - length - 4, y - 16, length, 15);
+  pen.fillStyle = color(spare < 0 ? "minus" : "ink");
+  pen.fillText(text, width - length + 1, y - 8);
+  for (let x = LEFT; showsCapacity && x < width; x += 10) pen.fillRect(x, y - 1, 6, 2);
+}
+
 function drawLane(pen, stream, tasks, y, width) {
   const fill = color(stream) || color("transfer");
   pen.fillStyle = color("page");
@@ -101,12 +116,13 @@ function drawChart() {
     pen.fillText(text, x, y);
     pen.textAlign = "left";
   };
-  for (const bytes of ticks(0, 1.08 * data.peak, 5)) {
+  for (const bytes of ticks(0, ceiling, 5)) {
     pen.fillStyle = color("rule");
     pen.fillRect(LEFT, Math.round(yOf(bytes)), width, 1);
     label(size(bytes), LEFT - 8, yOf(bytes), "right");
   }
   drawMemory(pen, width);
+  if (data.capacity !== null) drawCapacity(pen, width);
   lanes.forEach(([stream, tasks], i) => {
     drawLane(pen, stream, tasks, LANES_TOP + i * LANE, width);
     label(stream.replace("_", " "), LEFT - 8, LANES_TOP + (i + 0.5) * LANE - 2, "right");

@@ -10,7 +10,17 @@ from zfx.ir import ops
 from zfx.ir.graph import info
 from zfx.report.listing import Line, changes, short_op_name
 from zfx.report.step import Step
-from zfx.report.summary import Table, describe, duration, exposure, memory_table, opaque_remarks, size, traffic_table
+from zfx.report.summary import (
+    Table,
+    describe,
+    duration,
+    exposure,
+    largest_table,
+    memory_table,
+    opaque_remarks,
+    size,
+    traffic_table,
+)
 from zfx.simulate import Kind
 from zfx.simulate.work import bytes_moved
 
@@ -25,6 +35,7 @@ def page(step: Step, listings: dict[str, list[Line]]) -> str:
         "sent per step": size(simulation.wire_bytes),
         f"step, simulated on {step.setting.cost.name}": duration(simulation.seconds),
     }
+    tables = (memory_table(simulation), largest_table(step, rows=8), traffic_table(simulation))
     data = _timeline(step) | _graphs(listings)
     remarks = [*opaque_remarks(step.opaque, most_names=len(step.opaque)), *step.notes]
     parts = {
@@ -32,7 +43,7 @@ def page(step: Step, listings: dict[str, list[Line]]) -> str:
         "subject": escape(f"{describe(step)}. Figures are per rank."),
         "figures": "".join(f"<div><b>{value}</b>{escape(name)}</div>" for name, value in figures.items()),
         "exposure": exposure(simulation),
-        "tables": _table(memory_table(simulation)) + _table(traffic_table(simulation)),
+        "tables": "".join(map(_table, tables)),
         "remarks": "".join(f"<li>{escape(remark)}</li>" for remark in remarks),
         "style": _asset("page.css"),
         "script": "\n".join(map(_asset, ("chart.js", "graph.js"))),
@@ -72,6 +83,8 @@ def _timeline(step: Step) -> dict[str, Any]:
     return {
         "seconds": simulation.seconds,
         "peak": simulation.peak_bytes,
+        "capacity": step.setting.cost.memory_bytes,
+        "device": step.setting.cost.name,
         "phases": simulation.timeline.phases,
         "streams": streams,
         "kinds": list(Kind),

@@ -21,6 +21,8 @@ from zfx.report.stitch import Region, causes, stitch
 from zfx.simulate.profiles import cost_model
 
 Device = str | os.PathLike[str]
+MOMENTS = {"adamw": 2, "adam": 2, "amsgrad": 3, "sgd": 0, "sgd-momentum": 1}
+"""How many tensors each optimizer keeps for a weight."""
 ESTIMATED = (
     "The call isn't one graph, so the peak, traffic and time are estimates. "
     "Opaque code ran on made-up values, and its arithmetic is left out."
@@ -34,31 +36,43 @@ def plan(
     world_size: int,
     device: Device = "cpu",
     accumulating: bool = False,
+    optimizer: str = "adamw",
     **compile_options: Any,
 ) -> Report:
-    """The report of one AdamW step under `zfx.compile(model, **compile_options)` on `world_size` ranks.
+    """The report of one step under `zfx.compile(model, **compile_options)` on `world_size` ranks.
 
     It needs no process group, device or weights, and leaves the model as it was. `inputs` are one rank's: a tuple, or
     a dict of keywords. `device` names a hardware profile or its file. With `accumulating`, the step is a micro-batch
-    that finds the gradients of an earlier one.
+    that finds the gradients of an earlier one. `optimizer` is "adamw", "adam", "amsgrad", "sgd" or "sgd-momentum".
     """
     options = Options.from_keywords(**compile_options)
-    return Report(Planner(model, inputs, options, world_size, device).step(options.stage, accumulating))
+    return Report(Planner(model, inputs, options, world_size, device, optimizer).step(options.stage, accumulating))
 
 
 class Planner:
-    """Traces a model once, for any number of stages."""
+    """Traces a model once, for any number of stages and options of the same precision."""
 
-    def __init__(self, model: torch.nn.Module, inputs: Any, options: Options, world_size: int, device: Device) -> None:
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        inputs: Any,
+        options: Options,
+        world_size: int,
+        device: Device,
+        optimizer: str = "adamw",
+    ) -> None:
         if not isinstance(model, torch.nn.Module):
             raise OptionError(f"zfx.plan takes a torch.nn.Module, not a {type(model).__name__}.")
         if type(world_size) is not int or world_size < 1:
             raise OptionError(f"world_size must be a whole number of at least 1, not {world_size!r}.")
+        if not isinstance(optimizer, str) or optimizer.lower() not in MOMENTS:
+            raise OptionError(f"Unknown optimizer {optimizer!r}: use one of {', '.join(map(repr, MOMENTS))}.")
         args, kwargs = _call(inputs)
+        self.moments = MOMENTS[optimizer.lower()]
         self.name, self.options, self.world_size = type(model).__name__, options, world_size
         self.cost = cost_model(device, world_size)
         self.parameters = _parameters(model, options)
-        setting = self._setting(options)
+        setting = self.setting(options)
         passes_for(setting)
 
         run = DryRun(model, setting.layout)
@@ -72,12 +86,12 @@ class Planner:
         else:
             self.trace, self.tangents = stitch(run.parts, setting, run.weights.trainable), None
 
-    def _setting(self, options: Options) -> Setting:
+    def setting(self, options: Options) -> Setting:
         layout = plan_layout(self.parameters, options, self.world_size)
-        return Setting(options, layout, Strategy.as_asked(options, layout), self.cost)
+        return Setting(options, layout, Strategy.as_asked(options, layout), self.cost, moments=self.moments)
 
-    def step(self, stage: int | str, accumulating: bool) -> Step:
-        setting = self._setting(replace(self.options, stage=stage)).but(tangents=self.tangents)
+    def step(self, stage: int | str, accumulating: bool, options: Options | None = None) -> Step:
+        setting = self.setting(replace(options or self.options, stage=stage)).but(tangents=self.tangents)
         notes = list(self.notes)
         if setting.options.memory_budget is not None or stage == "auto":
             setting, choices = choose(self.trace, setting)

@@ -8,6 +8,7 @@ from rich.filesize import decimal
 
 from zfx.capture.untraceable import Opaque
 from zfx.ir.values import Tier
+from zfx.report.largest import largest_at_peak
 from zfx.report.step import Step
 from zfx.runtime.streams import StreamName
 from zfx.simulate import Kind, Simulation
@@ -65,6 +66,12 @@ def traffic_table(simulation: Simulation) -> Table:
     return [["traffic", "count", "bytes"], *rows]
 
 
+def largest_table(step: Step, rows: int) -> Table:
+    tensors = largest_at_peak(step)[:rows]
+    cells = ([group.module or "the root", f"{group.number:,} x {group.what}", size(group.nbytes)] for group in tensors)
+    return [["largest at the peak", "tensors", "bytes"], *cells]
+
+
 def exposure(simulation: Simulation) -> str:
     stalls = simulation.timeline.stalls
     communication = stalls.get(StreamName.GATHER, 0.0) + stalls.get(StreamName.REDUCE, 0.0)
@@ -95,9 +102,11 @@ def summary(step: Step) -> str:
         [
             f"{step.model}: {describe(step)}. Figures are per rank and step.",
             "",
-            *_aligned(memory_table(simulation)),
+            *aligned(memory_table(simulation)),
             "",
-            *_aligned(traffic_table(simulation)),
+            *aligned(largest_table(step, rows=2)),
+            "",
+            *aligned(traffic_table(simulation)),
             "",
             f"Simulated on {step.setting.cost.name}: {duration(simulation.seconds)}, with {exposure(simulation)}.",
             *_fitted([*opaque_remarks(step.opaque), *step.notes]),
@@ -105,10 +114,11 @@ def summary(step: Step) -> str:
     )
 
 
-def _aligned(table: Table) -> list[str]:
+def aligned(table: Table) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     return [
-        f"{name:<16}" + "".join(f"{cell:>{width + 3}}" for cell, width in zip(cells, widths[1:], strict=True)).rstrip()
+        f"{name:<{max(widths[0], 16)}}"
+        + "".join(f"{cell:>{width + 3}}" for cell, width in zip(cells, widths[1:], strict=True)).rstrip()
         for name, *cells in table
     ]
 

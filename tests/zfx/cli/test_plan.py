@@ -1,29 +1,17 @@
+import argparse
 import json
 
 import pytest
+import torch
+import torch.distributed as dist
 
-from zfx.cli import main
+import zfx
+from tests.zfx.cli.configs import LLAMA, rows
+from zfx.cli.plan import configure
+from zfx.cli.plan.job import Estimator
 
-LLAMA = {"model_type": "llama", "num_hidden_layers": 1, "hidden_size": 512, "intermediate_size": 512, "vocab_size": 512}
 T5 = {"model_type": "t5", "num_layers": 1, "d_model": 32, "d_ff": 32, "vocab_size": 64, "decoder_start_token_id": 0}
 BERT = {"model_type": "bert", "num_hidden_layers": 1, "hidden_size": 24, "intermediate_size": 32, "vocab_size": 64}
-
-
-@pytest.fixture
-def plan(tmp_path, capsys, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def run(*words, config=LLAMA):
-        (tmp_path / "config.json").write_text(config if isinstance(config, str) else json.dumps(config))
-        status = main(["plan", *words])
-        output = capsys.readouterr()
-        return status, output.out, output.err
-
-    return run
-
-
-def rows(output):
-    return {line.split()[0]: line.split() for line in output.splitlines() if line[:2] in ("0 ", "1 ", "2 ", "3 ")}
 
 
 def test_stages_are_compared_against_the_devices_memory(plan, tmp_path):
@@ -56,7 +44,7 @@ def test_other_kinds_of_language_model(plan, config, name):
         (["absent/config.json"], LLAMA, "no file or folder"),
         ([".."], LLAMA, "has no config.json"),
         ([".", "--device=h1000"], LLAMA, "Unknown device"),
-        (["."], "{not json", "Can't read the config"),
+        (["."], "{not json", "line 1 column 2"),
         (["."], "[]", "Can't read the config"),
         (["."], {"model_type": "unheard-of"}, "Can't read the config"),
         (["."], {"model_type": "vit"}, "not a language model"),
@@ -64,6 +52,15 @@ def test_other_kinds_of_language_model(plan, config, name):
         ([".", "--stages=2", "--offload-params=cpu"], LLAMA, "use stage 3"),
         ([".", "--memory-budget=lots"], LLAMA, "amount of memory"),
         ([".", "--memory-budget=1kB", "--stages=3", "--seq=4"], LLAMA, "smallest"),
+        (["."], LLAMA | {"hidden_size": 512.0}, "expected int"),
+        (["."], LLAMA | {"num_hidden_layers": 10**9}, "limit of 1,000"),
+        (["."], {"model_type": "gemma3", "text_config": {"num_hidden_layers": -1}}, "limit of 1,000"),
+        (["."], LLAMA | {"num_labels": 10**9}, "limit of 100,000"),
+        pytest.param(["."], " " * 10**7 + "{}", "over 10 MB", id="oversized"),
+        ([".", "--seq=max", "--device=cpu"], LLAMA, "add --memory-budget"),
+        ([".", "--lora-targets=q_proj"], LLAMA, "add --lora"),
+        ([".", "--lora=4", "--lora-targets", "q_proj", "vproj"], LLAMA, "names vproj"),
+        ([".", "--deepspeed=absent.json"], LLAMA, "can't read absent.json"),
         ([".", "--save=report.pdf"], LLAMA, ".html"),
     ],
 )
@@ -71,3 +68,69 @@ def test_bad_input_gets_one_line_and_a_failure(plan, words, config, message):
     status, output, error = plan(*words, config=config)
     assert (status, output) == (1, "")
     assert error.count("\n") == 1 and message in error
+
+
+def test_the_largest_tensors_are_named_with_their_modules(plan):
+    _, output, _ = plan(".", "--stages=3", "--seq=256", config=LLAMA | {"vocab_size": 50_000, "hidden_size": 64})
+    assert "lm_head 1 x bfloat16[256, 50000] 25.6 MB" in " ".join(output.split())
+
+
+def test_a_deepspeed_config_is_planned_as_the_flags_that_it_amounts_to(plan, tmp_path):
+    config = {
+        "bf16": {"enabled": "auto"},
+        "zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}},
+        "optimizer": {"type": "SGD", "params": {"lr": "auto", "momentum": 0.9}},
+        "train_batch_size": 48,
+        "train_micro_batch_size_per_gpu": 3,
+        "gradient_accumulation_steps": "auto",
+    }
+    (tmp_path / "ds.json").write_text(json.dumps(config))
+    flags = "--stages=2 --offload-optimizer=cpu --grad-dtype=bf16 --optimizer=sgd-momentum --batch=3 --accumulate"
+    assert plan(".", "--seq=16", "--deepspeed=ds.json") == plan(".", "--seq=16", *flags.split())
+    (tmp_path / "ds.json").write_text('{"fp16": {"enabled": true}}')
+    assert "contradicts ds.json" in plan(".", "--deepspeed=ds.json", "--precision=bf16")[2]
+
+
+def planned_and_held(folder, flags):
+    """The second is the storage behind a real run's parameters, gradients and optimizer state."""
+    import peft
+    import transformers
+
+    parser = argparse.ArgumentParser()
+    configure(parser)
+    arguments = parser.parse_args([folder, "--ranks=2", "--seq=8", "--device=cpu", *flags.split()])
+    estimator = Estimator(arguments)
+    planned = estimator.step(estimator.given).simulation.state_bytes
+
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
+    if arguments.lora:
+        model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=arguments.lora_targets or "all-linear"))
+    if arguments.deepspeed:
+        _, optimizer, _, _ = zfx.initialize(model=model, config=arguments.deepspeed)
+    else:
+        zfx.compile(model, stage=int(arguments.stages[0]), precision="fp32")
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        optimizer = zfx.optim.SGD(trained) if arguments.optimizer == "sgd" else zfx.optim.AdamW(trained)
+    tokens = torch.full((1, 8), dist.get_rank())
+    model(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
+    optimizer.step()
+    moments = [value for state in optimizer.state.values() for name, value in state.items() if name != "step"]
+    tensors = [*model.parameters(), *(parameter.grad for parameter in model.parameters()), *moments]
+    storages = [getattr(t, "to_local", t.detach)().untyped_storage() for t in tensors if t is not None]
+    return planned, sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--stages=3 --precision=fp32 --lora=4",
+        "--stages=2 --precision=fp32 --optimizer=sgd --lora=4 --lora-targets q_proj v_proj",
+        "--deepspeed={}/ds.json",
+    ],
+)
+def test_planned_state_is_what_a_real_run_holds(ranks, tmp_path, flags):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA | {"hidden_size": 64, "intermediate_size": 64}))
+    optimizer = {"type": "Adam", "params": {"amsgrad": True}}
+    (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": {"stage": 3}, "optimizer": optimizer}))
+    for planned, held in ranks(2).run(planned_and_held, str(tmp_path), flags.format(tmp_path), timeout=200):
+        assert planned == held

@@ -104,3 +104,13 @@ def test_names_are_only_text(show):
     point_at(page, "compute", 3)
     assert ODD_NAME in page.inner_text("#tooltip")
     assert page.locator("img").count() == 0 and page.evaluate("window.ran") is None
+
+
+def test_the_devices_capacity_is_a_line_at_its_height(show, tmp_path):
+    inputs = (torch.randn(8, 32),)
+    half = zfx.plan(Stack(), inputs, world_size=2, device="h100").peak_bytes // 2
+    (tmp_path / "small.json").write_text(f'{{"base": "h100", "memory_bytes": {half}}}')
+    page = show(zfx.plan(Stack(), inputs, world_size=2, device=tmp_path / "small.json"))
+    pixel = "(bytes) => [...canvas.getContext('2d').getImageData(LEFT + 22, Math.round(yOf(bytes)), 1, 1).data]"
+    assert page.evaluate(pixel, half) == [0xC2, 0x34, 0x34, 255]
+    assert "layers.*.up" in page.inner_text("#tables")
