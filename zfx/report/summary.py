@@ -14,7 +14,7 @@ from zfx.runtime.streams import StreamName
 from zfx.simulate import Kind, Simulation
 
 WIDTH = 100
-LINES_OF_REMARKS = 14
+LINES_OF_REMARKS = 12
 ROWS = (Kind.WEIGHTS, Kind.GRADIENTS, Kind.OPTIMIZER, Kind.BUFFERS, Kind.ACTIVATIONS)
 Table = list[list[str]]
 """The first row is the heading."""
