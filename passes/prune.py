@@ -1,7 +1,8 @@
 """Removes the parts of backward that serve outputs without a gradient, or gradients nobody asked for.
 
-Backward is linear in the tangents, so a node that depends on absent ones alone is zero. Forward stays as it is:
-which outputs get a gradient is known only once it has run.
+ATen's derivatives are linear in the tangents, so a node that depends on absent ones alone is zero. Around code that
+need not be linear, `reached` says what autograd would run. Forward stays as it is: which outputs get a gradient is
+known only once it has run.
 """
 
 import torch
@@ -9,7 +10,7 @@ from torch.fx import Graph, Node
 
 from zfx.ir import ops
 from zfx.ir.effects import Aliases, remove_dead_code, written_by
-from zfx.ir.graph import Cursor, erase, find, info, phase_of, substitute, value_of
+from zfx.ir.graph import Cursor, erase, find, info, operands, phase_of, substitute, value_of
 from zfx.ir.setting import Setting
 from zfx.ir.values import Phase, Value
 
@@ -17,11 +18,13 @@ aten = torch.ops.aten
 
 
 def prune(graph: Graph, setting: Setting) -> Graph:
+    _cut_at_outputs(graph, setting)
     zero = _zero_nodes(graph, setting.tangents) if setting.tangents is not None else set()
+    wanted = setting.gradients if setting.probe is None else frozenset()
     unwanted = [
         node
         for node in find(graph, ops.gradient)
-        if node in zero or (setting.gradients is not None and node.args[1] not in setting.gradients)
+        if node in zero or (wanted is not None and node.args[1] not in wanted)
     ]
     for gradient in unwanted:
         erase(user for user in gradient.users if user.target is ops.update)
@@ -33,7 +36,26 @@ def prune(graph: Graph, setting: Setting) -> Graph:
         if node not in zero and any(source in zero for source in node.all_input_nodes):
             _bypass_zeros(node, zero)
     erase(node for node in graph.nodes if node in zero)
+    for mark in find(graph, ops.reached):
+        substitute(mark, operands(mark)[0])
     return remove_dead_code(graph)
+
+
+def _cut_at_outputs(graph: Graph, setting: Setting) -> None:
+    tangents = {node.args[0]: node for node in find(graph, ops.tangent)}
+    for mark in find(graph, ops.output_gradient):
+        total, output = operands(mark)
+        mark.replace_all_uses_with(tangents[output] if output in setting.settled else total)
+        if output != setting.probe:
+            graph.erase_node(mark)
+    if setting.probe is None:
+        return
+    # A whole backward follows the probe, and makes the changes to buffers.
+    aliases = Aliases(graph)
+    for node in reversed(graph.nodes):
+        writes_buffer = any(aliases.root(target).op == "placeholder" for target in written_by(node))
+        if phase_of(node) is Phase.BACKWARD and not node.users and (writes_buffer or node.target is ops.input_gradient):
+            graph.erase_node(node)
 
 
 def _zero_nodes(graph: Graph, tangents: frozenset[int]) -> set[Node]:
@@ -47,6 +69,8 @@ def _zero_nodes(graph: Graph, tangents: frozenset[int]) -> set[Node]:
             sources = node.all_input_nodes
             if node.target is ops.tangent:
                 (live if node.args[0] in tangents else zero).add(node)
+            elif node.target is ops.reached:
+                (zero if tangents.isdisjoint(operands(node)[1]) else live).add(node)
             elif aliases.root(node) in live_memory or any(source in live for source in sources):
                 live.add(node)
             elif any(source in zero for source in sources):

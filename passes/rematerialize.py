@@ -6,11 +6,12 @@ A saved transpose or cast of a weight would keep it whole from forward to backwa
 import operator
 from collections.abc import Callable
 
+import torch
 from torch.fx import Graph, Node
 
 from zfx.ir import ops
 from zfx.ir.effects import Aliases, is_pure, is_view, remove_dead_code
-from zfx.ir.graph import Cursor, find, phase_of
+from zfx.ir.graph import Cursor, find, info, phase_of
 from zfx.ir.setting import Setting
 from zfx.ir.values import Phase
 
@@ -47,6 +48,8 @@ def repeat_in_backward(graph: Graph, repeats: Callable[[Node], bool]) -> Graph:
     """Copies the chosen forward nodes to just before their first use in backward, and updates what is saved."""
     copies: dict[Node, Node] = {}
     position = {node: index for index, node in enumerate(graph.nodes)}
+    aliases = Aliases(graph)
+    read_anyway = {aliases.root(node) for node in _read_by_backward(graph)}
 
     def is_missing(node: Node) -> bool:
         chosen = node.args[0] if node.target is operator.getitem else node
@@ -68,6 +71,15 @@ def repeat_in_backward(graph: Graph, repeats: Callable[[Node], bool]) -> Graph:
     (end,) = find(graph, ops.results)
     end.update_arg(1, [])
     remove_dead_code(graph)
-    forward = (node for node in graph.nodes if phase_of(node) is Phase.FORWARD)
-    end.update_arg(1, [node for node in forward if any(phase_of(user) is Phase.BACKWARD for user in node.users)])
+    # The caller is free to change a buffer that autograd wouldn't have saved.
+    for node in _read_by_backward(graph):
+        if aliases.root(node).name.startswith("held") and aliases.root(node) not in read_anyway:
+            kept = Cursor.before(end, "").add(torch.ops.aten.clone.default, node, result=info(node).result)
+            node.replace_all_uses_with(kept, lambda user: phase_of(user) is Phase.BACKWARD)
+    end.update_arg(1, _read_by_backward(graph))
     return graph
+
+
+def _read_by_backward(graph: Graph) -> list[Node]:
+    forward = (node for node in graph.nodes if phase_of(node) is Phase.FORWARD)
+    return [node for node in forward if any(phase_of(user) is Phase.BACKWARD for user in node.users)]

@@ -127,7 +127,7 @@ class _Writer:
             self.lines.append(f"v_{node.name}.index_put_([{self.text(args[3])}], {self.text(args[0])}, True)")
         elif node.target is ops.results:
             self.lines.append(f"results = {self.text(args[0])}, {self.text(saved_values(self.graph))}")
-        elif node.target in (ops.gradient, ops.input_gradient):
+        elif node.target in (ops.gradient, ops.input_gradient, ops.output_gradient):
             self.lines.append(f"gradients[{args[1]!r}] = {self.text(args[0])}")
         elif (pack := fused_pack(node)) is not None:
             op = self._kernel(node, WRITE_INTO[node.target])

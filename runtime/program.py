@@ -23,6 +23,7 @@ from zfx.runtime.codegen import generate
 from zfx.runtime.fusion import run_segment
 from zfx.runtime.kernels import kernels_for
 from zfx.runtime.machine import Machine
+from zfx.runtime.randomness import random_state, replay
 from zfx.runtime.schedule import Action, Instruction, Schedule, fused_cast, schedule
 from zfx.runtime.step import Step
 from zfx.runtime.streams import StreamName
@@ -128,7 +129,7 @@ class Program:
         names: dict[str, Any] = self.code.constants | {str(name): stream for name, stream in machine.streams.items()}
         names |= {"await_weights": machine.await_weights, "fused": run_segment}
         names |= {"zeros": lambda shape, dtype: torch.zeros(shape, dtype=dtype, device=device)}
-        names |= {"random_state": _random_state, "replay": _replay}
+        names |= {"random_state": random_state, "replay": replay}
         for name, node in self.code.views.items():
             if node.target in (ops.unpack, ops.pack, ops.pack_rows):
                 buffer, parameter = operands(node)[:2] if node.target is ops.unpack else operands(node)[1:3]
@@ -226,19 +227,3 @@ def _named(label: str, operation: Callable[[], None]) -> Callable[[], None]:
             operation()
 
     return run
-
-
-def _random_state(device: str) -> tuple[torch.Generator, torch.Tensor]:
-    place = torch.device(device)
-    generator = torch.cuda.default_generators[place.index] if place.type == "cuda" else torch.default_generator
-    return generator, generator.get_state()
-
-
-def _replay(recorded: tuple[torch.Generator, torch.Tensor], op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    generator, state = recorded
-    current = generator.get_state()
-    generator.set_state(state)
-    try:
-        return op(*args, **kwargs)
-    finally:
-        generator.set_state(current)

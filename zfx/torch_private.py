@@ -26,6 +26,8 @@ __all__ = [
 
 without_dispatch_modes = _disable_current_modes
 without_torch_function = torch._C.DisableTorchFunctionSubclass
+with_torch_function = torch._C._EnableTorchFunction
+without_dynamo = torch._disable_dynamo
 without_autocast = torch._C._DisableAutocast
 no_torch_function = torch._C._disabled_torch_function_impl
 
@@ -54,6 +56,9 @@ def native_x86_products() -> set[torch.dtype]:
 
 # Tensors.
 
+VERSION_COUNTING = torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)
+keeping_versions = torch.autograd._unsafe_preserve_version_counter
+
 
 def version(tensor: torch.Tensor) -> int:
     return tensor._version
@@ -75,7 +80,7 @@ def is_view(tensor: torch.Tensor) -> bool:
 
 def mark_as_parameter(tensor: Any) -> None:
     """Makes `isinstance(tensor, nn.Parameter)` hold for a subclass."""
-    tensor._is_param = True
+    vars(tensor)["_is_param"] = True
 
 
 def make_wrapper(cls: type, like: torch.Tensor, device: torch.device) -> Any:
@@ -83,6 +88,18 @@ def make_wrapper(cls: type, like: torch.Tensor, device: torch.device) -> Any:
     return torch.Tensor._make_wrapper_subclass(
         cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
     )
+
+
+def set_memory(wrapper: torch.Tensor, storage: torch.UntypedStorage, offset: int) -> None:
+    """Gives a wrapper subclass memory that C++ can read. Neither the subclass nor autograd notices."""
+    with (
+        without_torch_function(),
+        torch._C._DisableTorchDispatch(),
+        torch._C._AutoDispatchBelowAutograd(),
+        outside_transforms(),
+        torch._C._ExcludeDispatchKeyGuard(VERSION_COUNTING),
+    ):
+        torch.Tensor.set_(wrapper, storage, offset, wrapper.shape, wrapper.stride())
 
 
 def make_subclass(cls: Any, data: torch.Tensor) -> Any:
@@ -165,6 +182,41 @@ def running_sequence_number() -> int | None:
     """Which forward op the autograd engine is differentiating."""
     node = torch._C._current_autograd_node()
     return None if node is None else node._sequence_nr()
+
+
+def function_of(node: Any) -> Any:
+    """The `torch.autograd.Function` whose backward the node runs."""
+    return node._forward_cls
+
+
+def saved_by(node: Any) -> list[tuple[Any, bool]]:
+    """What a custom Function's node has saved, without any check, and whether a hook has packed it."""
+    return [(saved.data, saved.unpack_hook is not None) for saved in node._raw_saved_tensors]
+
+
+def on_first_hook(function: Any, callback: Callable[[Any, dict[int, Any]], None]) -> None:
+    """When an output of zfx's own Function first gets a hook, `callback` gets the node and the dict of hooks."""
+
+    def register(node: Any, tensor: Any) -> None:
+        callback(node, tensor._backward_hooks)
+        torch._C._FunctionBase._register_hook_dict(node, tensor)  # type: ignore[attr-defined]
+
+    function._backward_cls._register_hook_dict = register
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def is_transforming() -> bool:
+    """Whether a transform of torch.func or forward-mode AD is under way."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def outside_transforms() -> Any:
+    if not torch._C._are_functorch_transforms_active():
+        return contextlib.nullcontext()
+    return torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack()
 
 
 def after_backward(callback: Callable[[], None]) -> None:

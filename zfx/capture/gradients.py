@@ -1,14 +1,18 @@
 """Ends a traced forward, and traces the backward that autograd would run for it."""
 
+import itertools
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.autograd.function import BackwardCFunction
 from torch.fx import Node
 
 from zfx import torch_private
+from zfx.capture.reach import Marks, Reach, edge_of
 from zfx.capture.recorder import Recorder, describe
 from zfx.capture.untraceable import Untraceable
 from zfx.ir import ops
@@ -28,6 +32,25 @@ class Flow:
     """The outputs that can get a gradient."""
     likely_tangents: frozenset[int]
     """A model that gives a scalar most likely gives its loss."""
+    outputs: int
+    feeds: dict[int, frozenset[int]]
+    """For each of several differentiable outputs, the next ones that are made from it. Those come later."""
+    views: dict[int, int]
+    """The outputs that are views of another, and of which."""
+    written: list[int]
+    """The held tensors that the graph changes in place."""
+    shown: list[int]
+    """The inputs whose memory an output shares."""
+
+    def obstacle(self, inputs: list[torch.Tensor], held: list[torch.Tensor]) -> str | None:
+        """Why the graph doesn't hold for this call. It takes tensors that it is given to share no memory."""
+        if any(not inputs[position].is_contiguous() for position in self.shown):
+            return "returns a view of an argument that isn't contiguous"
+        if self.written:
+            users = Counter(map(torch_private.storage_id, (*inputs, *held)))
+            if any(users[torch_private.storage_id(held[position])] > 1 for position in self.written):
+                return "changes a buffer whose memory another buffer or an argument shares"
+        return None
 
 
 def trace_gradients(
@@ -38,13 +61,90 @@ def trace_gradients(
     watched: Callable[[], AbstractContextManager[None]],
 ) -> Flow:
     """All tensors are fakes. The model's own Python runs under `watched()`."""
+    _refuse_what_outlasts_the_call(inputs, weights, outputs)
     values = _end_forward(recorder, outputs)
     differentiable = [i for i, value in enumerate(values) if getattr(value, "requires_grad", False)]
-    if differentiable:
-        _backward(recorder, {i: values[i] for i in differentiable}, inputs, weights, watched)
+    tracked = {i: values[i] for i in differentiable}
+    memory = {torch_private.storage_id(v): i for i, v in enumerate(values) if isinstance(v, torch.Tensor)}
+    shown = [position for position, tensor in enumerate(inputs) if torch_private.storage_id(tensor) in memory]
+    reach = Reach(tracked) if len(tracked) > 1 else None
+    feeds = reach.feeds if reach else {}
+    views = _views(tracked, feeds, inputs)
+    if reach:
+        Marks(recorder, reach, weights.values())
+    if tracked:
+        _backward(recorder, tracked, inputs, weights, watched)
+    changed = [root.name for root in Aliases(recorder.graph).changed]
     return Flow(
-        differentiable, frozenset([i for i in differentiable if values[i].dim() == 0][:1] or differentiable[:1])
+        differentiable,
+        frozenset([i for i in differentiable if values[i].dim() == 0][:1] or differentiable[:1]),
+        len(values),
+        feeds,
+        views,
+        sorted(int(name.removeprefix("held_")) for name in changed if name.startswith("held_")),
+        shown,
     )
+
+
+def _refuse_what_outlasts_the_call(
+    inputs: list[torch.Tensor], weights: Mapping[str, torch.Tensor], outputs: list[Any]
+) -> None:
+    """Others see these tensors too, and the graph would do to their stand-ins what is meant for them."""
+    own = set(map(id, weights.values()))
+    results = [value for value in outputs if isinstance(value, torch.Tensor) and id(value) not in own]
+    named = [*weights.items(), *(("an argument", x) for x in inputs), *(("an output", x) for x in results)]
+    for name, tensor in named:
+        if torch_private.gradient_hooks(tensor) or torch_private.post_accumulate_hooks(tensor) or tensor.retains_grad:
+            raise Untraceable(f"registers a hook on {name}")
+        if tensor.is_leaf and tensor.grad is not None:
+            raise Untraceable("calls backward() itself")
+    if any(result.is_leaf and result.requires_grad for result in results):
+        raise Untraceable("returns a new leaf that requires a gradient")
+
+
+def _views(
+    outputs: dict[int, torch.Tensor], feeds: dict[int, frozenset[int]], inputs: list[torch.Tensor]
+) -> dict[int, int]:
+    """A change in place to one tensor changes the history of all that share its elements, so autograd must know."""
+    groups: dict[int, list[int]] = defaultdict(list)
+    for position, output in outputs.items():
+        groups[torch_private.storage_id(output)].append(position)
+    if any(torch_private.storage_id(tensor) in groups for tensor in inputs):
+        raise Untraceable("returns a view of an argument")
+    views = {}
+    for group in (group for group in groups.values() if len(group) > 1):
+        edges = {edge_of(outputs[position]): position for position in group}
+        for position in group:
+            if not feeds[position] and (base := _viewed(outputs[position], edges)) is not None:
+                views[position] = base
+        pairs = itertools.combinations((outputs[position] for position in group if position not in views), 2)
+        if any(itertools.starmap(_overlap, pairs)):
+            raise Untraceable("returns overlapping views of one tensor")
+    return views
+
+
+def _viewed(view: torch.Tensor, edges: Mapping[Any, int]) -> int | None:
+    node: Any = view.grad_fn
+    while torch_private.is_view(view) and len(getattr(node, "next_functions", ())) == 1:
+        if isinstance(node, BackwardCFunction):
+            break
+        if node.next_functions[0] in edges:
+            return edges[node.next_functions[0]]
+        node = node.next_functions[0][0]
+    return None
+
+
+def _overlap(*views: torch.Tensor) -> bool:
+    """Whether two views of the same memory have an element in common, at the sizes of this call."""
+    example = torch_private.example_of
+    first, second = (
+        ([*map(example, view.shape)], [*map(example, view.stride())], example(view.storage_offset())) for view in views
+    )
+    covered = torch.zeros(
+        example(views[0].untyped_storage().size()) // views[0].itemsize, dtype=torch.bool, device="cpu"
+    )
+    covered.as_strided(*first).fill_(True)
+    return views[0].itemsize != views[1].itemsize or bool(covered.as_strided(*second).any())
 
 
 def _end_forward(recorder: Recorder, values: list[Any]) -> list[Any]:

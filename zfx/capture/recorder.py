@@ -193,8 +193,8 @@ class Recorder(torch_private.TorchDispatchMode):
 
         node = self.add(SAME_AS.get(func, func), node_args, node_kwargs, describe(result))
         if draws_random_numbers(func, args, kwargs):
-            drawn: Any = result[0] if isinstance(result, tuple | list) else result
-            self.random.note(node, drawn.device)
+            drawn: Any = result[0] if isinstance(result, tuple | list) and result else result
+            self.random.note(node, getattr(drawn, "device", self.device))
         self._bind_result(result, node)
         return result
 

@@ -18,8 +18,18 @@ from zfx.ir.values import Role, Span
 UNDECLARED_VIEWS = {"aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_split_with_sizes"}
 UNDECLARED_WRITES = {"aten::native_batch_norm", "aten::cudnn_batch_norm", "aten::miopen_batch_norm"}
 GIVE_THEIR_TARGET = (*ops.ASYNCHRONOUS, ops.accumulate, ops.cast)
-GIVE_THEIR_FIRST = (ops.piece, ops.unpack, ops.wait, ops.update)
-REMOVABLE = (ops.parameter, ops.size, ops.tangent, ops.state, ops.piece, ops.unpack, ops.replay, operator.getitem)
+GIVE_THEIR_FIRST = (ops.piece, ops.unpack, ops.wait, ops.update, ops.output_gradient, ops.reached)
+REMOVABLE = (
+    ops.parameter,
+    ops.size,
+    ops.tangent,
+    ops.reached,
+    ops.state,
+    ops.piece,
+    ops.unpack,
+    ops.replay,
+    operator.getitem,
+)
 
 
 @dataclass(frozen=True)
@@ -51,7 +61,10 @@ def schema_of(op: Any) -> Schema | None:
 
 
 def draws_random_numbers(op: Any, args: tuple, kwargs: dict[str, Any]) -> bool:
+    """Whether an op may do so. Nothing obliges one from outside ATen to carry the tag."""
     schema = schema_of(op)
+    if schema and op.namespace not in ("aten", "prims"):
+        return True
     if not schema or not schema.is_random:
         return False
     # Attention and recurrent kernels are tagged as random even when their dropout is off.

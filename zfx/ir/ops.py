@@ -71,6 +71,16 @@ def tangent(output: int) -> Any:
 
 
 @_op
+def output_gradient(value: Any, output: int) -> Any:
+    """Gives `value`: all of the gradient of an output from which others are made. A probe hands it over."""
+
+
+@_op
+def reached(value: Any, outputs: Sequence[int]) -> Any:
+    """Gives `value`: a gradient that exists if and only if one of `outputs` gets one, whatever it is computed from."""
+
+
+@_op
 def gradient(value: Any, name: str) -> Any:
     """Hands over a parameter's gradient."""
 

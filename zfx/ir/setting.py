@@ -50,6 +50,10 @@ class Setting:
     """The outputs that get a gradient. None stands for all."""
     gradients: frozenset[str] | None = None
     """The parameters whose gradient is asked for. None stands for all."""
+    settled: frozenset[int] = frozenset()
+    """The outputs whose tangent is all of their gradient: it includes what reaches them from other outputs."""
+    probe: int | None = None
+    """If set, backward gives nothing but the gradient that reaches this output from the others."""
     owned: frozenset[int] | None = None
     """The buckets that this graph gathers and reduces. The caller lends it other weights. None stands for all."""
 

@@ -19,7 +19,7 @@ from zfx.runtime.schedule import fused_cast, fused_pack
 aten = torch.ops.aten
 LEFT_FACTOR: dict[Any, int] = {aten.mm.default: 0, aten.bmm.default: 0, aten.addmm.default: 1, aten.baddbmm.default: 1}
 HANDED_OVER = (ops.parameter, ops.size, ops.tangent, ops.results, ops.gradient, ops.input_gradient, ops.random_state)
-FREE = frozenset((*HANDED_OVER, ops.unpack, ops.wait))
+FREE = frozenset((*HANDED_OVER, ops.output_gradient, ops.reached, ops.unpack, ops.wait))
 
 
 def bytes_moved(node: Node, setting: Setting) -> int:

@@ -145,6 +145,12 @@ class Rank:
         given = self.tangents.get(output)
         return torch.zeros_like(self.outputs[output]) if given is None else given.clone()
 
+    def output_gradient(self, value: Tensor, output: int) -> Tensor:
+        return value
+
+    def reached(self, value: Tensor, outputs: list[int]) -> Tensor:
+        return torch.zeros_like(value) if self.tangents.keys().isdisjoint(outputs) else value
+
     def gradient(self, value: Tensor, name: str) -> Region:
         total = self._implied("gradient", name).parameter(name)
         total.write(total.read() + value.flatten())

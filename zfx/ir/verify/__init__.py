@@ -28,6 +28,8 @@ ONLY_IN = {
     Phase.FORWARD: (ops.results,),
     Phase.BACKWARD: (
         ops.tangent,
+        ops.output_gradient,
+        ops.reached,
         ops.gradient,
         ops.input_gradient,
         ops.pack,

@@ -95,6 +95,17 @@ class Signatures:
     def parameter(self, node: Node, name: str) -> None:
         self._is_like_parameter(node, node, name)
 
+    def output_gradient(self, node: Node, value: Node, output: int) -> None:
+        _constant(node, output, int)
+        _tensor(node, value)
+        if "prune" in self.applied and output != self.setting.probe:
+            raise _mismatch(node, f"hands over the gradient of output {output}, which nobody asked for")
+
+    def reached(self, node: Node, value: Node, outputs: list[int]) -> None:
+        _tensor(node, value)
+        if "prune" in self.applied:
+            raise _mismatch(node, "is left after prune, when it is known which outputs get a gradient")
+
     def gradient(self, node: Node, value: Node, name: str) -> None:
         self._is_like_parameter(node, value, name)
         if "bucket" in self.applied and self.setting.owns(self._place(node, name)[0]):
