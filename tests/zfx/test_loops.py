@@ -106,8 +106,6 @@ def input_gradients(stage):
     for subject in (reference, model):
         subject(x).square().sum().backward(inputs=[subject[0].bias])
     torch.testing.assert_close(whole_gradients(model), mean_gradients(reference))
-    with pytest.raises(ZfxError, match="double backward"):
-        torch.autograd.grad(model(x).sum(), x, create_graph=True)
     with pytest.raises(ZfxError, match=r"call backward\(\) and read \.grad"):
         torch.autograd.grad(model(x).sum(), list(model.parameters()))
 

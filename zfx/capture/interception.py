@@ -36,6 +36,13 @@ class Parameters(dict[str, Any]):
         self.interception = interception
 
     def __getitem__(self, name: str) -> Any:
+        lent = self._lend(name)
+        # Code that asks for a weight by name may be about to hand it to a foreign kernel.
+        if hasattr(type(lent), "zfx_hold"):
+            lent.zfx_hold()
+        return lent
+
+    def _lend(self, name: str) -> Any:
         parameter = super().__getitem__(name)
         return None if parameter is None else self.interception.handler.lend(parameter)
 
@@ -43,10 +50,10 @@ class Parameters(dict[str, Any]):
         return self[name] if name in self else default  # noqa: SIM401
 
     def items(self) -> Any:
-        return [(name, self[name]) for name in self]
+        return [(name, self._lend(name)) for name in self]
 
     def values(self) -> Any:
-        return [self[name] for name in self]
+        return [self._lend(name) for name in self]
 
 
 class Entry:
@@ -60,6 +67,7 @@ class Entry:
         self.name, self.module, self.interception = name, module, interception
         self.own_forward = vars(module).get("forward")
 
+    @torch_private.without_dynamo
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(self.module, torch.nn.RNNBase) or not torch.backends.cudnn.is_available():
             return self.interception.handler.call(self, args, kwargs)

@@ -28,6 +28,7 @@ class Backward:
         self.reduces = False
         self._pass: _Pass | None = None
 
+    @torch_private.without_dynamo
     def begin(self, reduces: bool) -> None:
         engine, machine = self.engine, self.engine.machine
         if self._pass is None:
@@ -86,6 +87,7 @@ class _Pass:
         self._if_dropped.atexit = False
         torch_private.after_backward(finish)
 
+    @torch_private.without_dynamo
     def _finish(self) -> None:
         for part in self.parts:
             if part.synchronizes():

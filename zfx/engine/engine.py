@@ -21,6 +21,7 @@ from zfx.engine.placement import adopt_parameters, allocate_states
 from zfx.engine.scaling import Border
 from zfx.engine.session import Record, Session, materialize
 from zfx.engine.structure import Structure
+from zfx.engine.whole_gradients import WholeGradients
 from zfx.errors import OptionError
 from zfx.ir.layout import Layout
 from zfx.ir.setting import Setting, Strategy
@@ -50,7 +51,8 @@ class Engine:
         adopt_parameters(model, self.machine.states, world)
         self.masters: dict[str, Any] = dict(model.named_parameters())
         self.weights = Weights(self.layout, self.device, {id(m): name for name, m in self.masters.items()}, frozenset())
-        self.gatherer = Gatherer(self.machine, looks_ahead=setting.strategy.prefetch_depth > 0)
+        self.gatherer = Gatherer(self.machine, setting.strategy.prefetch_depth > 0, lambda: self.backward.begin(False))
+        self.whole_gradients = WholeGradients(self)
         self.backward = Backward(self)
         self.budget = Budget(self)
         self.meter = Meter(self.device)
@@ -61,7 +63,7 @@ class Engine:
         self._within: dict[str, frozenset[int]] = {}
         self._forget_programs()
         self._requires_grad: list[bool] = []
-        self._follow_requires_grad()
+        self.follow_requires_grad()
         self.interception = Interception(model, self)
         self.interception.owner = self
         self._structure = Structure(model)
@@ -171,13 +173,13 @@ class Engine:
 
     def settle(self) -> None:
         """Takes in edits to weights, gradients and `requires_grad`."""
-        with self.machine.guarded():
-            self._follow_requires_grad()
+        with self.machine.guarded(), torch_private.outside_transforms():
+            self.follow_requires_grad()
             for gradient in self.machine.gradients():
                 gradient.follow_user()
             self.machine.refresh_edited()
 
-    def _follow_requires_grad(self) -> None:
+    def follow_requires_grad(self) -> None:
         with torch_private.without_torch_function():
             flags = [master.requires_grad for master in self.masters.values()]
         if flags == self._requires_grad:
@@ -277,7 +279,7 @@ class Engine:
 
         self.backward.end_failed_pass()
         with interrupts.Hold(), machine.guarded():
-            self._follow_requires_grad()
+            self.follow_requires_grad()
             for gradient in machine.gradients():
                 gradient.follow_user()
             machine.reduce_local_sums()

@@ -9,9 +9,14 @@ from zfx import torch_private
 from zfx.capture.snapshot import Snapshot
 from zfx.capture.trees import map_tensors
 from zfx.capture.untraceable import is_user_file
+from zfx.errors import ZfxError
 from zfx.runtime.loss_scale import LossScaler
 
 DEEPEST = 5
+
+
+def _not_in_fp16(what: str) -> ZfxError:
+    return ZfxError(f"{what} through a compiled model doesn't go with fp16's loss scale: use bf16 or fp32.")
 
 
 class _ScaleGradient(torch.autograd.Function):
@@ -22,6 +27,8 @@ class _ScaleGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        if torch.is_grad_enabled():
+            raise _not_in_fp16("A double backward (create_graph=True)")
         return gradient.to(torch.promote_types(gradient.dtype, torch.float32)) * ctx.factor.reshape(()), None, None
 
 
@@ -36,6 +43,8 @@ class Border:
     def _cross(self, crossed: dict[int, Any], tensor: torch.Tensor, factor: torch.Tensor, dtype: torch.dtype) -> Any:
         if not tensor.requires_grad or not torch.is_grad_enabled():
             return tensor
+        if torch_private.is_transforming():
+            raise _not_in_fp16("torch.func or forward-mode AD")
         if id(tensor) not in crossed:
             result = _ScaleGradient.apply(tensor, factor, dtype)
             crossed[id(tensor)], crossed[id(result)] = (tensor, result), (result, result)

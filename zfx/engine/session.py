@@ -1,5 +1,7 @@
 """One call into the model from outside. Each module in it runs compiled if it can, and otherwise eagerly."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -7,9 +9,13 @@ import torch
 
 from zfx import torch_private
 from zfx.capture.interception import Entry
+from zfx.capture.trace import Trace
 from zfx.capture.trees import Arguments, map_tensors
 from zfx.capture.untraceable import Opaque
-from zfx.engine.compiled import Call, Compiled, will_accumulate
+from zfx.engine.compiled import Call, Compiled
+from zfx.engine.foreign_backward import hold_weights_in_backward
+from zfx.engine.lending import LentParameter, lend_bucket
+from zfx.engine.rerun import Rerun
 from zfx.engine.scaling import Border
 from zfx.runtime.on_demand import LazyWeight
 
@@ -55,110 +61,122 @@ class Session:
         self.engine, self.traces = engine, traces
         self.record = Record(with_gradients=torch.is_grad_enabled())
         self.border: Border | None = None
+        self.changed_what_trains = False
+        self.owned: set[str] = set()
+        """The weights that regions have gathered for themselves."""
+        self.asked: dict[str, torch.Tensor | None] = {}
+        """Those of them for which an autograd.grad is under way, with the regions' terms so far."""
+        self._differentiates_inputs = False
         self._eager: list[str] = []
-        self._borrowed: dict[str, LazyWeight] = {}
+        self._borrowed: dict[str, LentParameter] = {}
         self._noted: set[str] = set()
 
     def run(self, entry: Entry, args: tuple, kwargs: dict[str, Any]) -> Any:
         engine = self.engine
         if not self.traces:
-            return entry.__wrapped__(*args, **kwargs)
+            return self._run_eagerly(entry, args, kwargs)
         if self._borrowed:  # A weight that is passed to a module is an ordinary input to it.
             args, kwargs = map_tensors((args, kwargs), materialize)
+        if self.changed_what_trains:
+            self.changed_what_trains = False
+            engine.follow_requires_grad()
         arguments = Arguments(args, kwargs)
-        cache = engine.trace_cache(entry)
-        found = cache.find(arguments, engine.weights)
+        found = self._find(entry, arguments)
         nested = bool(self._eager) or self is engine.backward.session
         if not nested:
+            self._differentiates_inputs = any(tensor.requires_grad for tensor in arguments.tensors)
             engine.budget.review(None if isinstance(found, Opaque) else found)
         if isinstance(found, Opaque):
-            self.record.opaque[entry.name] = found
-            if self.border is not None:
-                self.border.watch(entry.module)
-            self._eager.append(entry.name)
             try:
-                return entry.__wrapped__(*args, **kwargs)
+                return self._run_opaque(found, entry, args, kwargs)
             except Exception:
-                cache.forget_last_verdict()
+                engine.trace_cache(entry).forget_last_verdict()
                 raise
-            finally:
-                self._eager.pop()
         trace, sizes = found
         compiled = engine.compiled(trace, sizes, entry if nested else None)
+        # A checkpoint needs its recomputation to run as its forward did.
+        in_checkpoint = torch_private.has_saved_tensor_hooks()
+        if compiled.is_differentiated_twice and not in_checkpoint:
+            return self._run_opaque(Opaque(entry.name, "is differentiated twice"), entry, args, kwargs, traces=False)
         self.record.events.append(RegionRun(entry.name, compiled, sizes))
-        values = Call(compiled, self, sizes, entry.name).run(arguments.tensors)
-        return trace.build_result(values, arguments.tensors)
+        call = Call(compiled, self, sizes, entry.name)
+        if nested:
+            self.owned.update(compiled.owned)
+        # Keeping its inputs costs memory, so only where a double backward may come.
+        may_rerun = self._differentiates_inputs or (nested and not compiled.has_trained)
+        if may_rerun and trace.differentiable and not (nested and in_checkpoint):
+            call.rerun = Rerun(engine, entry, trace, arguments, compiled.draws)
+        return trace.build_result(call.run(arguments.tensors), arguments.tensors)
+
+    def _find(self, entry: Entry, arguments: Arguments) -> tuple[Trace, dict[str, int]] | Opaque:
+        if torch_private.is_transforming():
+            return Opaque(entry.name, "is called under torch.func or forward-mode AD")
+        found = self.engine.trace_cache(entry).find(arguments, self.engine.weights)
+        if not isinstance(found, Opaque) and (obstacle := found[0].flow.obstacle(arguments.tensors, found[0].held)):
+            return Opaque(entry.name, obstacle)
+        return found
+
+    def _run_opaque(self, cause: Opaque, entry: Entry, args: tuple, kwargs: dict[str, Any], traces: bool = True) -> Any:
+        self.record.opaque[entry.name] = cause
+        if self.border is not None:
+            self.border.watch(entry.module)
+        self._eager.append(entry.name)
+        self.traces = traces
+        try:
+            return self._run_eagerly(entry, args, kwargs)
+        finally:
+            self.traces = True
+            self._eager.pop()
+
+    def _run_eagerly(self, entry: Entry, args: tuple, kwargs: dict[str, Any]) -> Any:
+        with self.engine.gatherer.scope() as scope:
+            result = entry.__wrapped__(*args, **kwargs)
+        if scope.read and torch.is_grad_enabled():
+            hold_weights_in_backward(result, scope)
+        return result
+
+    @contextlib.contextmanager
+    def rerunning(self, weights: dict[str, LentParameter]) -> Iterator["Session"]:
+        """Within a backward, gives a session that runs modules eagerly, on `weights`."""
+        engine, session = self.engine, Session(self.engine, traces=False)
+        session._borrowed = dict(weights)
+        previous, engine.session = engine.session, session
+        try:
+            yield session
+        finally:
+            engine.session = previous
 
     @property
     def ran_eagerly(self) -> bool:
         return bool(self.record.opaque or self._borrowed) or not self.traces
 
-    def lend(self, name: str) -> LazyWeight:
+    def lend(self, name: str) -> LentParameter:
         if name not in self._noted:
             self._noted.add(name)
             self.record.events.append(EagerRead(self._eager[-1] if self._eager else "", name))
-        return self.borrow(name)
+        weight = self.borrow(name)
+        if self.engine.machine.states[weight.zfx_place.bucket].keeps_weights_whole:
+            weight.zfx_hold()
+        return weight
 
-    def borrow(self, name: str) -> LazyWeight:
-        if name not in self._borrowed:
-            bucket = self.engine.layout.places[name][0]
-            masters = self.engine.machine.states[bucket.index].parameters
-            # Even if the first read is under no_grad, later ones may not be.
-            with torch.inference_mode(False), torch.enable_grad(), torch_private.without_torch_function():
-                weights = _Lend.apply(self.engine, bucket.index, *masters)
-            for slot, weight in zip(bucket.slots, weights, strict=True):
-                torch_private.mark_as_parameter(weight)
-                self._borrowed[slot.name] = weight
+    def borrow(self, name: str) -> LentParameter:
+        bucket = self.engine.layout.places[name][0]
+        weight = self._borrowed.get(name)
+        # A forward may step an optimizer.
+        if weight is None or weight.zfx_place.generation != self.engine.machine.states[bucket.index].generation:
+            names = (slot.name for slot in bucket.slots)
+            fresh = dict(zip(names, lend_bucket(self.engine, bucket.index), strict=True))
+            self._borrowed.update(
+                {key: w for key, w in fresh.items() if weight is not None or key not in self._borrowed}
+            )
         return self._borrowed[name]
 
     def close(self) -> None:
         """Autograd nodes keep the session, so it must not keep their results."""
         self._borrowed.clear()
         self.border = None
+        self.engine.whole_gradients.write_back()
 
 
 def materialize(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone() if isinstance(tensor, LazyWeight) else tensor
-
-
-class _Lend(torch.autograd.Function):
-    """Gives a bucket's weights. Autograd runs its backward once all their gradients are there, as a reduction needs."""
-
-    @staticmethod
-    def forward(ctx: Any, engine: "Engine", bucket: int, *masters: torch.Tensor) -> tuple[LazyWeight, ...]:
-        state = engine.machine.states[bucket]
-        ctx.engine, ctx.bucket = engine, bucket
-        ctx.set_materialize_grads(False)
-        weights = [
-            LazyWeight.of(engine.gatherer, bucket, index, like, state.generation)
-            for index, like in enumerate(state.weight_shapes)
-        ]
-        ctx.mark_non_differentiable(
-            *(w for w, master in zip(weights, masters, strict=True) if not master.requires_grad)
-        )
-        return tuple(weights)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[None, ...]:
-        machine = ctx.engine.machine
-        state = machine.states[ctx.bucket]
-        wanted = will_accumulate([node for node, _ in ctx.next_functions])
-        arrived = {
-            index: gradient for index, gradient in enumerate(gradients) if gradient is not None and wanted[index]
-        }
-        if arrived:
-            ctx.engine.backward.begin(reduces=True)
-            partial = machine.new_whole(ctx.bucket)
-            for index, slot in enumerate(state.bucket.slots):
-                place = slot.view(partial.tensor)
-                if index not in arrived:
-                    place.zero_()
-                    continue
-                gradient = arrived[index].to_dense()
-                for hook in state.parameters[index].gradient_hooks.values():
-                    changed = hook(gradient)
-                    gradient = gradient if changed is None else changed
-                place.copy_(gradient)
-            with machine.guarded():
-                machine.reduce_now(ctx.bucket, partial, set(arrived))
-        return (None,) * (len(gradients) + 2)

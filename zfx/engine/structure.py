@@ -4,6 +4,7 @@ import itertools
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from zfx import torch_private
 from zfx.errors import ZfxError
@@ -27,7 +28,15 @@ class Structure:
             for name, parameter in dict.items(torch_private.parameter_dict(module))
             if parameter is not None and not isinstance(parameter, Master)
         }
-        if names := [name for name, parameter in strangers.items() if parameter.requires_grad]:
+        # torch.func.functional_call puts tensors there for one call, and their gradients are the caller's.
+        if names := [
+            name for name, tensor in strangers.items() if isinstance(torch.func.debug_unwrap(tensor), DTensor)
+        ]:
+            raise ZfxError(
+                f"{', '.join(names[:3])} was replaced by a sharded tensor, but the model computes with whole ones. "
+                "Give functional_call {name: p.full_tensor() for name, p in model.named_parameters()}."
+            )
+        if names := [name for name, p in strangers.items() if p.requires_grad and isinstance(p, torch.nn.Parameter)]:
             raise ZfxError(
                 f"{', '.join(names[:3])} was added or replaced after zfx.compile, so it would not train alike on all "
                 "ranks. Finish building the model (adapters, resized embeddings) before compiling it."
