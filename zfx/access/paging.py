@@ -49,15 +49,14 @@ class Paged(torch.Tensor):
         if others := tuple(kind for kind in types if kind not in (Paged, torch.Tensor, torch.nn.Parameter)):
             return others[0].__torch_function__(func, others, args, kwargs)
         with torch_private.without_torch_function():
+            if func not in _ALIASING and getattr(func, "__name__", "") != "__get__":
+                _move_waiting()
+                _note_use(*_paged_in([*args, *(kwargs or {}).values()]))
             result = func(*args, **(kwargs or {}))
             if func in _ALIASING and type(result) is torch.Tensor:
                 result.__class__ = Paged
             elif func == _SET_DATA and isinstance(args[0], torch.nn.Parameter):
-                _move_waiting()
                 _waiting.append(args[0])
-            elif getattr(func, "__name__", "") != "__get__":
-                _move_waiting()
-                _note_use(*_paged_in([*args, *(kwargs or {}).values()]))
         return result
 
     def plain(self) -> torch.Tensor:
