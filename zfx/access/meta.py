@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from zfx import torch_private
+from zfx.access.block_edits import listed
 from zfx.access.pages import release_module, release_pages
 from zfx.capture.interception import Entry
 from zfx.engine.engine import Engine
@@ -150,9 +151,8 @@ def _needing_arguments(model: torch.nn.Module) -> Iterator[str]:
 
 
 def _complaint(names: list[str]) -> str:
-    listed = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if names[5:] else "")
     return (
-        f"No initialiser gave values to {listed}, from the meta device. Load or set them before the model runs, "
+        f"No initialiser gave values to {listed(names)}, from the meta device. Load or set them before the model runs, "
         "or give their module a reset_parameters() that does."
     )
 
