@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, ProcessFailure
@@ -31,6 +32,7 @@ class Agent(threading.Thread):
         self._signalled: set[tuple[int, int]] = set()
         settings = {"launcher": os.getpid(), "cores": job.cores, "module": job.module}
         (folder / rank.SETTINGS_FILE).write_text(json.dumps(settings | {"pass_local_rank": job.pass_local_rank}))
+        (folder / rank.SAVING_FILE).touch()
 
     def run(self) -> None:
         job = self._job
@@ -52,12 +54,14 @@ class Agent(threading.Thread):
             self._error = error
 
     def stop(self, first_signal: int, impatient: Callable[[], bool]) -> None:
-        """Signal every rank, and kill those that outstay the grace period or the user's patience."""
+        """Signal every rank, and kill those that outstay the grace period or the user's patience. A save extends it."""
         (self._folder / rank.STOPPING_FILE).touch()
         deadline = time.monotonic() + SECONDS_TO_STOP
         while self.is_alive():
             announced = list(self._folder.glob(f"*{rank.PID_SUFFIX}"))
             running = [int(path.read_text()) for path in announced if _is_locked(path)]
+            if _is_locked(self._folder / rank.SAVING_FILE):
+                deadline = time.monotonic() + SECONDS_TO_STOP
             late = time.monotonic() > deadline or impatient()
             for pid in running:
                 self._signal_once(pid, signal.SIGKILL if late else first_signal)
@@ -66,9 +70,19 @@ class Agent(threading.Thread):
             self.join(0.05)
         self.join(1)
 
+    def _errors(self) -> dict[int, dict[str, Any]]:
+        return {int(path.stem): json.loads(path.read_text()) for path in self._folder.glob(f"*{rank.ERROR_SUFFIX}")}
+
+    def failed_save(self) -> str:
+        """Whoever stopped the job must hear if it left no checkpoint. Other errors only follow from the stop."""
+        for error in sorted(self._errors().values(), key=lambda error: error["time"]):
+            if f"{os.sep}checkpoint{os.sep}saving.py" in error["text"]:
+                return f"\nThen the save failed on rank {error['rank']}: {error['text'].splitlines()[-1]}"
+        return ""
+
     def first_failure(self) -> Failure | None:
         """Why this node's ranks failed, leaving out those that were only stopped."""
-        errors = {int(path.stem): json.loads(path.read_text()) for path in self._folder.glob(f"*{rank.ERROR_SUFFIX}")}
+        errors = self._errors()
         first = min(errors.values(), key=lambda error: error["time"], default=None)
         if isinstance(self._error, ChildFailedError):
             noticed_first = next(iter(self._error.failures.values()))
@@ -109,9 +123,9 @@ def _how_it_died(exit_code: int) -> str:
 
 
 def _is_locked(path: Path) -> bool:
-    with path.open() as file:
+    with path.open("r+") as file:
         try:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             return True
     return False

@@ -11,12 +11,15 @@ import os
 import runpy
 import signal
 import sys
+import threading
 import time
 import traceback
 from pathlib import Path
 
 SETTINGS_FILE = "settings.json"
 STOPPING_FILE = "stopping"
+SAVING_FILE = "saving"
+SAVING_VARIABLE = "ZFX_SAVING_FILE"
 PID_SUFFIX = ".pid"
 ERROR_SUFFIX = ".error"
 
@@ -29,6 +32,7 @@ def main(folder: Path, script: str, arguments: list[str]) -> None:
     local_rank, pid = int(os.environ["LOCAL_RANK"]), os.getpid()
     _die_with(settings["launcher"])
     _announce(folder / f"{local_rank}{PID_SUFFIX}")
+    os.environ[SAVING_VARIABLE] = str(folder / SAVING_FILE)
     if settings["cores"]:
         os.sched_setaffinity(0, settings["cores"][local_rank])
     sys.argv = [script, *([f"--local_rank={local_rank}"] if settings["pass_local_rank"] else []), *arguments]
@@ -38,17 +42,28 @@ def main(folder: Path, script: str, arguments: list[str]) -> None:
     except BaseException as error:
         if os.getpid() != pid or (isinstance(error, SystemExit) and error.code in (None, 0)):
             raise
-        if isinstance(error, KeyboardInterrupt) and (folder / STOPPING_FILE).exists():
-            return  # On a failure torchrun would cut short the other ranks' own handling of Ctrl-C.
-        text, status = _describe(error)
-        try:
-            _write_whole(error_file, json.dumps({"time": time.time(), "rank": rank, "text": text, "status": status}))
-        except OSError:
-            print(text, file=sys.stderr)
+        if (folder / STOPPING_FILE).exists():
+            if not isinstance(error, KeyboardInterrupt | SystemExit):
+                _report(error, error_file, rank)
+            return  # On a failure torchrun would cut short the other ranks' own handling of the signal.
+        status = _report(error, error_file, rank)
+        for thread in threading.enumerate():
+            if thread.name == "zfx-save":
+                thread.join()
         # A stuck thread or collective must not keep a failed rank, and so the job, alive.
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.alarm(_SECONDS_TO_EXIT)
         sys.exit(status)
+
+
+def _report(error: BaseException, file: Path, rank: int) -> int:
+    """Gives the exit status."""
+    text, status = _describe(error)
+    try:
+        _write_whole(file, json.dumps({"time": time.time(), "rank": rank, "text": text, "status": status}))
+    except OSError:
+        print(text, file=sys.stderr)
+    return status
 
 
 def _run(script: str, is_module: bool) -> None:

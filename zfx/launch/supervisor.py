@@ -47,7 +47,9 @@ def _supervise(job: Job, agent: Agent, nodes: Nodes, signals: list[int]) -> Fail
 
     def interruption() -> Failure | None:
         where = f" on node {job.node_rank}" if job.nodes > 1 else ""
-        return Failure(0, 128 + signals[0], f"stopped by {signal_name(signals[0])}{where}.") if signals else None
+        if not signals:
+            return None
+        return Failure(0, 128 + signals[0], f"stopped by {signal_name(signals[0])}{where}.{agent.failed_save()}")
 
     while agent.is_alive() and not signals and not nodes.should_stop():
         agent.join(POLL_SECONDS)

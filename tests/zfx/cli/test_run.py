@@ -16,6 +16,7 @@ import torch
 from tests.ranks import CONTEXT
 from zfx.cli import main
 from zfx.cli import run as command
+from zfx.launch import agent
 
 # Most scripts here leave torch out, since importing it is the slow part of starting a rank.
 PRELUDE = """
@@ -32,7 +33,8 @@ def meet():
 """
 
 
-def launcher(words, folder, log):
+def launcher(words, folder, log, grace):
+    agent.SECONDS_TO_STOP = grace
     os.chdir(folder)
     tempfile.tempdir = str(folder)  # A killed launcher leaves its folder behind.
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -43,9 +45,9 @@ def launcher(words, folder, log):
 
 
 class Launch:
-    def __init__(self, words, folder, log):
+    def __init__(self, words, folder, log, grace):
         self.log = log
-        self.process = CONTEXT.Process(target=launcher, args=(words, folder, log))
+        self.process = CONTEXT.Process(target=launcher, args=(words, folder, log, grace))
         self.process.start()
 
     def finish(self):
@@ -61,10 +63,10 @@ class Launch:
 def start(tmp_path):
     launches = []
 
-    def start(script, *flags, target=("train.py",)):
+    def start(script, *flags, target=("train.py",), grace=agent.SECONDS_TO_STOP):
         if not launches:
             (tmp_path / "train.py").write_text(PRELUDE + script)
-        launches.append(Launch([*flags, *target], tmp_path, tmp_path / f"launch{len(launches)}"))
+        launches.append(Launch([*flags, *target], tmp_path, tmp_path / f"launch{len(launches)}", grace))
         return launches[-1]
 
     yield start
@@ -80,7 +82,7 @@ def two_nodes(start, script, ranks=(1, 1)):
 
 
 def eventually(condition):
-    deadline = time.monotonic() + 60
+    deadline = time.monotonic() + 150
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.02)
@@ -182,6 +184,32 @@ def test_ctrl_c_lets_every_rank_clean_up_and_prints_one_line(start, tmp_path):
     assert (launch.finish(), launch.errors) == (130, "zfx run: stopped by SIGINT.\n")
     assert launch.said == [{"rank": 0}, {"rank": 1}]
     assert not any(map(is_running, ranks))
+
+
+SAVES_ON_SIGTERM = """
+import torch, zfx
+from zfx.checkpoint import shards
+model, write_file = zfx.compile(torch.nn.Linear(2, 2), stage=3), shards.write_file
+shards.write_file = lambda *arguments: time.sleep(rank * 4) or write_file(*arguments)
+def save(*_):
+    zfx.save("saved", model, background=True)
+    if rank == 0:
+        sys.exit(143)
+    zfx.save("saved", model)
+signal.signal(signal.SIGTERM, save)
+meet()
+while True:
+    model(torch.ones(2))
+"""
+
+
+def test_a_save_after_sigterm_may_outlast_the_grace_period_and_its_failure_is_shown(start, tmp_path):
+    launch = start(SAVES_ON_SIGTERM, grace=2)
+    pids(tmp_path, 2)
+    os.kill(launch.process.pid, signal.SIGTERM)
+    assert launch.finish() == 143
+    assert (tmp_path / "saved/zfx-checkpoint.json").exists()
+    assert "Then the save failed on rank 1" in launch.errors
 
 
 def test_a_second_ctrl_c_kills_ranks_that_ignore_the_first(start, tmp_path):
