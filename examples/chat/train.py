@@ -39,6 +39,8 @@ def main():
     parser.add_argument("--output", default="chat-model")
     parser.add_argument("--stage", type=int, default=2, choices=range(4))
     parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--packing", action="store_true", help="join chats into sequences of up to --max-length tokens")
+    parser.add_argument("--max-length", type=int, default=4096)
     parser.add_argument("--resume", action="store_true", help="continue from the last checkpoint in --output")
     parser.add_argument("--local_rank", type=int, default=0, help="set by the launcher")
     options = parser.parse_args()
@@ -57,7 +59,8 @@ def main():
             use_cpu=not torch.cuda.is_available(),
             bf16=True,
             gradient_checkpointing=True,
-            max_length=4096,
+            max_length=options.max_length,
+            packing=options.packing,
             per_device_train_batch_size=1,
             gradient_accumulation_steps=2,
             max_steps=options.steps,

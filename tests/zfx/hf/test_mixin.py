@@ -195,6 +195,23 @@ def test_sft_with_checkpointing_and_varying_lengths_stays_compiled_and_equals_dd
     assert_same(result, on_ddp(jobs.make_sft_trainer, **EVALUATED))
 
 
+PACKED = {"packing": True, "max_length": 20, "per_device_train_batch_size": 1, "max_steps": 6}
+
+
+def packed_and_saved(folder):
+    trainer = jobs.make_sft_trainer(folder, jobs.zero(3), **PACKED, **SAVED)
+    trainer.train()
+    trainer.save_model()
+    saved = transformers.AutoModelForCausalLM.from_pretrained(folder).state_dict()
+    chats_in_a_row = {len(lengths) for lengths in trainer.train_dataset["seq_lengths"]}
+    assert chats_in_a_row >= {1, 2}  # The model takes another path for a row of one chat.
+    return jobs.logs(trainer), dict(saved)
+
+
+def test_sft_with_packing_at_stage_3_equals_ddp_and_is_saved(pair, on_ddp, tmp_path):
+    assert_same(pair.run(packed_and_saved, tmp_path)[0], on_ddp(jobs.make_sft_trainer, **PACKED))
+
+
 AUTO = {
     **dict.fromkeys(("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"), "auto"),
     "gradient_clipping": "auto",
