@@ -196,35 +196,43 @@ class Agreement:
         self.take_turn(Request(Kind.DONE, bucket=end), f"the end of {doing}")
         self.diverged = False
 
-    def together(self, doing: str, detail: Callable[[], str] = str, *, saves: bool = False) -> None:
+    def together(self, doing: str, detail: Callable[[], str] = str, *, saves: str = "") -> None:
         """Returns once all ranks are here with the same words. `detail` is asked again after serving others.
 
-        A rank that `saves` may have got a signal that is about to bring the others here too.
+        A rank that `saves`, to that path, may have got a signal that is about to bring the others here too.
         """
         if self.size == 1:
             return
-        timeout = self.timeout
-        if saves and interrupts.is_handling():  # The others may wait for this rank in a collective of the script's.
+        timeout, interrupted = self.timeout, bool(saves) and interrupts.is_handling()
+        if interrupted:  # The others may wait for this rank in a collective of the script's.
             timeout = min(timeout, timedelta(seconds=SECONDS_TO_MEET + self.longest_span))
         with interrupts.Hold():
             while True:
                 words = doing + detail()
-                request = Request(Kind.TOGETHER, bucket=saves, digest=digest(words))
+                request = Request(
+                    Kind.TOGETHER, bucket=digest(saves, interrupted) if saves else 0, digest=digest(words)
+                )
                 requests, _ = self._round(request, False, words, timeout)
                 if requests.count(request) == self.size:
                     break
                 if (winner := min(requests, key=Request.urgency)).kind != Kind.TOGETHER:
                     self._serve(winner)
-                elif not (any(other.bucket for other in requests) and self._follow_savers(saves, words)):
-                    calls = "; ".join(f"rank {n} is in {what}" for n, what in enumerate(self.exchange(words, words)))
-                    raise OutOfStepError(f"The ranks are out of step: {calls}. Make the same zfx calls on every rank.")
+                    continue
+                savers = sum(other.bucket != 0 for other in requests)
+                may_follow = not saves or (savers == self.size and not interrupted)
+                if savers and self._follow_signal(may_follow, must=not saves, doing=words):
+                    continue
+                if savers == self.size:
+                    break
+                calls = "; ".join(f"rank {rank} is in {what}" for rank, what in enumerate(self.exchange(words, words)))
+                raise OutOfStepError(f"The ranks are out of step: {calls}. Make the same zfx calls on every rank.")
             self.diverged = False
 
-    def _follow_savers(self, saves: bool, doing: str) -> bool:
-        """If all ranks that don't save get a signal, runs their handlers while nothing has changed yet."""
-        signalled = not saves and not self.spans and interrupts.expect(SECONDS_OF_SKEW)
-        answers = self.exchange(None if saves else signalled, doing)
-        follows = True in answers and False not in answers
+    def _follow_signal(self, may: bool, must: bool, doing: str) -> bool:
+        """Runs the handlers of ranks whose signal came later, while their call has changed nothing yet."""
+        signalled = may and not self.spans and interrupts.expect(SECONDS_OF_SKEW)
+        answers = self.exchange((signalled, signalled or not must), doing)
+        follows = any(got for got, _ in answers) and all(can for _, can in answers)
         if follows and signalled:
             interrupts.deliver()
         return follows

@@ -109,6 +109,7 @@ def _run_handlers() -> None:
 
 
 def _force() -> None:
+    """Its frame in a stack or a traceback says that a handler cut into a hold."""
     _run_handlers()
 
 

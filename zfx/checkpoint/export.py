@@ -1,6 +1,7 @@
 """Streams a checkpoint's weights into plain safetensors, as `from_pretrained` reads them."""
 
 import collections
+import contextlib
 import json
 import logging
 import re
@@ -24,9 +25,10 @@ WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 def export(path: Path, out: Path, dtype: torch.dtype | None, largest_file: int, force: bool) -> list[Path]:
     """`out` is a folder, or one .safetensors file. Gives the files that were written."""
-    checkpoint, is_file = Checkpoint(path), out.suffix == ".safetensors"
+    is_file = out.suffix == ".safetensors"
     home = out.parent if is_file else out
-    with disk_errors("write to", out):
+    with contextlib.ExitStack() as locks, disk_errors("write to", out):
+        checkpoint = Checkpoint(path, locks)
         candidates = [out] if is_file else [file for file in out.glob("model*") if WEIGHT_FILE.fullmatch(file.name)]
         earlier = [file for file in candidates if file.exists()]
         if earlier and not force:

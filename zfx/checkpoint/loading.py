@@ -1,5 +1,6 @@
 """`zfx.load`. Everything is checked, on all ranks, before anything is changed."""
 
+import contextlib
 import logging
 import os
 from collections.abc import Mapping
@@ -17,6 +18,7 @@ from zfx.checkpoint.shards import Checkpoint
 from zfx.checkpoint.tensor_file import BLOCK_BYTES, Source
 from zfx.engine.engine import Engine
 from zfx.errors import OptionError
+from zfx.runtime.interrupts import Hold
 
 logger = logging.getLogger("zfx")
 
@@ -37,16 +39,21 @@ def load(
     engine = Engine.of(model)
     world = engine.world
     wait_for(world)
-    with torch.inference_mode(False), torch.no_grad():
-        with on_all_ranks(world, "zfx.load"):
-            engine.machine.check_health()
-            loader = Loader(as_path(path), engine, unwrapped(optimizer), strict)
-        choices = world.agreement.exchange(loader.choice, "zfx.load")
-        if len(set(choices)) > 1:
+    with Hold() as hold, contextlib.ExitStack() as locks, torch.inference_mode(False), torch.no_grad():
+        for _ in range(folder.ATTEMPTS):  # While another job saves, ranks may find different ones to be the latest.
+            with on_all_ranks(world, "zfx.load"):
+                engine.machine.check_health()
+                loader = Loader(as_path(path), engine, unwrapped(optimizer), strict, locks)
+            choices = world.agreement.exchange(loader.choice, "zfx.load")
+            if len(set(choices)) == 1:
+                break
+        else:
             ranks = some([f"rank {choices.index(choice)} {choice}" for choice in dict.fromkeys(choices)])
             raise OptionError(f"The ranks disagree in zfx.load: {ranks}. Pass the same on every rank.")
-        with on_all_ranks(world, "zfx.load"):
-            loader.prepare()
+        hold.patient = True
+        for check in (loader.verify, loader.prepare):
+            with on_all_ranks(world, "zfx.load"):
+                check()
         engine.settle()
         with engine.machine.guarded():
             world.device.finish()
@@ -63,21 +70,26 @@ def load(
 
 
 class Loader:
-    def __init__(self, path: Path, engine: Engine, optimizer: torch.optim.Optimizer | None, strict: bool) -> None:
+    def __init__(
+        self,
+        path: Path,
+        engine: Engine,
+        optimizer: torch.optim.Optimizer | None,
+        strict: bool,
+        locks: contextlib.ExitStack,
+    ) -> None:
         self.engine, self.optimizer, self.strict = engine, optimizer, strict
         self.model = ModelState(engine)
         # A run's folder may have its final weights beside its checkpoints.
         is_plain = pretrained.holds_plain_weights(path) and (optimizer is None or folder.latest(path) is None)
-        self.checkpoint = None if is_plain else Checkpoint(path)
+        self.checkpoint = None if is_plain else Checkpoint(path, locks)
         self.path = path if self.checkpoint is None else self.checkpoint.path
         self.extra: Any = None
         self._module_state: dict[str, Any] = {}
         self._random_state: dict[str, Any] | None = None
         self._optimizer_loader: OptimizerLoader | None = None
         self._sources: dict[str, Source] = {}
-        if self.checkpoint is not None:
-            self.checkpoint.verify(engine.world.rank, engine.world.size)
-        elif optimizer is not None:
+        if self.checkpoint is None and optimizer is not None:
             raise OptionError(f"{path} holds only weights: call zfx.load without the optimizer.")
 
     @property
@@ -85,6 +97,10 @@ class Loader:
         """Each rank may have a copy of its own, under another path."""
         what = "plain weights" if self.checkpoint is None else f"{self.path.name}/{self.checkpoint.shards.name}"
         return f"loads {what} {'without' if self.optimizer is None else 'with'} an optimizer"
+
+    def verify(self) -> None:
+        if self.checkpoint is not None:
+            self.checkpoint.verify(self.engine.world.rank, self.engine.world.size)
 
     def prepare(self) -> None:
         checkpoint, world = self.checkpoint, self.engine.world

@@ -6,12 +6,12 @@ writing needs no process group, and may outlive it in a background thread.
 
 import atexit
 import contextlib
+import fcntl
 import json
 import logging
 import os
 import sys
 import threading
-import time
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +19,13 @@ import torch
 
 from zfx.checkpoint import folder
 from zfx.checkpoint.errors import CheckpointError, as_path, disk_errors, on_all_ranks, some
+from zfx.checkpoint.locks import new_job
 from zfx.checkpoint.model_state import ModelState, config_files, page_releaser, random_state
 from zfx.checkpoint.optimizer_state import describe_optimizer, unwrapped
 from zfx.checkpoint.shards import RankWriter
 from zfx.engine.engine import Engine
 from zfx.errors import OptionError, ZfxError
+from zfx.launch.rank import SAVING_VARIABLE
 from zfx.runtime import interrupts
 from zfx.runtime.agreement import digest
 from zfx.runtime.host_memory import require_host_memory
@@ -52,7 +54,7 @@ def save(
     engine = Engine.of(model)
     world = engine.world
     with interrupts.Hold() as hold, torch.inference_mode(False), torch.no_grad():
-        _meet(engine)
+        _meet(engine, path)
         hold.patient = True
         wait_for(world)
         with on_all_ranks(world, "zfx.save"):
@@ -62,9 +64,14 @@ def save(
         facts = {"the path": str(target), "background": bool(background), "keep": keep}
         facts |= {"having an optimizer": optimizer is not None, "the number of steps taken": engine.machine.updates}
         _require_agreement(world, facts | writer.common)
-        job = Save(world, _create_shards_folder(world, target), writer, description, keep)
-        with on_all_ranks(world, "zfx.save"):
-            in_thread = background and _snapshot(writer)
+        job = Save(world, target, writer, description, keep)
+        try:
+            job.create_folder()
+            with on_all_ranks(world, "zfx.save"):
+                in_thread = background and _snapshot(writer)
+        except BaseException:
+            job.locks.close()
+            raise
         job.start() if in_thread else job.run()
         if background:
             _UNDER_WAY[world] = job
@@ -72,7 +79,7 @@ def save(
             job.finish()
 
 
-def _meet(engine: Engine) -> None:
+def _meet(engine: Engine, path: object) -> None:
     """Returns once all ranks are here, which after a signal may take some of them the rest of a phase."""
     if interrupts.is_forced():
         refusal = CheckpointError(
@@ -82,7 +89,7 @@ def _meet(engine: Engine) -> None:
         engine.world.agreement.give_up(refusal)
         raise refusal
     engine.backward.end_failed_pass()
-    engine.world.agreement.together("zfx.save", saves=True)
+    engine.world.agreement.together("zfx.save", saves=repr(path))
 
 
 def wait() -> None:
@@ -93,7 +100,9 @@ def wait() -> None:
 
 def wait_for(world: World) -> None:
     if world in _UNDER_WAY:
-        _UNDER_WAY[world].finish()
+        with interrupts.Hold() as hold:
+            hold.patient = True
+            _UNDER_WAY[world].finish()
 
 
 def _check_keep(keep: Any, path: Path) -> None:
@@ -114,7 +123,6 @@ def _collect(engine: Engine, optimizer: Any, extra: Any) -> tuple[RankWriter, di
     model, scaler = ModelState(engine), engine.machine.scaler
     writer = RankWriter(engine.world.rank, engine.world.size, page_releaser(engine, optimizer))
     description = {
-        "saved_at_ns": time.time_ns(),
         "parameters": {name: writer.add_common(tensor, f"model/{name}") for name, tensor in model.parameters.items()},
         "aliases": model.aliases,
         "optimizer": None if optimizer is None else describe_optimizer(optimizer, model, writer),
@@ -134,18 +142,12 @@ def _require_agreement(world: World, facts: dict[str, Any]) -> None:
         raise OptionError(f"The ranks disagree on {some(differing)}: pass the same to zfx.save on every rank.")
 
 
-def _create_shards_folder(world: World, path: Path) -> Path:
-    shards = path / world.agreement.exchange(folder.new_shards_name(), "zfx.save")[0]
-    with on_all_ranks(world, "zfx.save"), disk_errors("create", path):
-        if world.rank == 0:
-            folder.remove_unused_shards(path)
-            shards.mkdir(parents=True)
-    # Creating it again asks the file server, where looking may ask only a cache.
-    with on_all_ranks(world, "zfx.save"), disk_errors("create", path), contextlib.suppress(FileExistsError):
-        shards.mkdir(parents=True)
-        shards.rmdir()
-        raise CheckpointError(f"{path} is not the folder that rank 0 sees: use a file system that all hosts share.")
-    return shards
+def _ask_launcher_to_wait(stack: contextlib.ExitStack) -> None:
+    """`zfx run` kills no rank while this file is locked."""
+    with contextlib.suppress(KeyError, OSError):
+        file = stack.enter_context(open(os.environ[SAVING_VARIABLE]))  # noqa: SIM115
+        fcntl.flock(file, fcntl.LOCK_SH)
+        stack.callback(fcntl.flock, file, fcntl.LOCK_UN)  # A forked data loader may keep it open.
 
 
 def _snapshot(writer: RankWriter) -> bool:
@@ -160,14 +162,44 @@ def _snapshot(writer: RankWriter) -> bool:
 
 class Save:
     def __init__(
-        self, world: World, shards: Path, writer: RankWriter, description: dict[str, Any], keep: int | None
+        self, world: World, path: Path, writer: RankWriter, description: dict[str, Any], keep: int | None
     ) -> None:
-        self.world, self.path, self.shards = world, shards.parent, shards
+        self.world, self.path = world, path
+        self.job = world.agreement.exchange(new_job(), "zfx.save")[0]
+        self.shards = folder.shards_of(path, self.job)
+        self.locks = contextlib.ExitStack()
+        self.place = 0
         self.writer, self.description, self.keep = writer, description, keep
         self.error: Exception | None = None
         self.committed = False
         self.process = os.getpid()
         self._thread: threading.Thread | None = None
+
+    def create_folder(self) -> None:
+        """All ranks call it."""
+        world, path = self.world, self.path
+        _ask_launcher_to_wait(self.locks)
+        with on_all_ranks(world, "zfx.save"), disk_errors("create", path):
+            if world.rank == 0:
+                self._lock(first=True)
+                self.place = folder.next_place(path)
+                folder.remove_unused_shards(path)
+                self.shards.mkdir()
+        self.place = world.agreement.exchange(self.place, "zfx.save")[0]
+        with on_all_ranks(world, "zfx.save"), disk_errors("create", path):
+            # Creating it again asks the file server, where looking may ask only a cache.
+            with contextlib.suppress(FileExistsError):
+                self.shards.mkdir(parents=True)
+                self.shards.rmdir()
+                raise CheckpointError(
+                    f"{path} is not the folder that rank 0 sees: use a file system that all hosts share."
+                )
+            if world.rank != 0:
+                self._lock(first=False)
+
+    def _lock(self, first: bool) -> None:
+        self._folder_lock, held = folder.lock_for_saving(self.path, self.job, self.keep is not None, first=first)
+        self.locks.enter_context(held)
 
     def start(self) -> None:
         # Not a daemon, so the interpreter waits for it.
@@ -180,12 +212,17 @@ class Save:
     def run(self) -> None:
         try:
             receipt = self._receipt(self.world.rank)
-            contents = [self.writer.write(self.shards), self.description if self.world.rank == 0 else None]
+            contents = [self.writer.write(self.shards, self.place), self.description if self.world.rank == 0 else None]
             folder.write_atomically(receipt, json.dumps(contents).encode(), receipt.with_suffix(".draft"))
             self._commit_if_last()
-        except Exception as error:
+        except BaseException as error:
+            if interrupts.was_forced(error) or not isinstance(error, Exception):
+                self.world.agreement.give_up(error)
+                raise
             self.error = error
             error.__traceback__ = None  # Its frames hold the copy of the state.
+        finally:
+            self.locks.close()
 
     def _commit_if_last(self) -> None:
         receipts = [self._receipt(rank) for rank in range(self.world.size)]
@@ -199,7 +236,9 @@ class Save:
                 return
             receipts[0] = claimed
             contents = [json.loads(receipt.read_bytes()) for receipt in receipts]
-        folder.write_manifest(self.shards, {"files": [fingerprint for fingerprint, _ in contents], **contents[0][1]})
+        self._folder_lock.check()
+        files = [fingerprint for fingerprint, _ in contents]
+        folder.write_manifest(self.shards, {"files": files, folder.PLACE: self.place, **contents[0][1]})
         self.committed = True
         for receipt in receipts:
             with contextlib.suppress(OSError):
@@ -222,7 +261,7 @@ class Save:
                 self._commit_on_rank_zero(doing)
         except CheckpointError:
             if self.world.rank == 0:
-                folder.remove_unused_shards(self.path)
+                folder.remove_if_unused(self.shards)
                 with contextlib.suppress(OSError):
                     self.path.rmdir()
             self.world.agreement.together(doing)
@@ -232,7 +271,9 @@ class Save:
         """A network file system may show a rank the others' receipts late."""
         with on_all_ranks(self.world, doing):
             if self.world.rank == 0:
-                self._commit_if_last()
+                with self.locks, disk_errors("complete", self.path):
+                    self._lock(first=True)
+                    self._commit_if_last()
                 if not self.committed:
                     raise CheckpointError(f"Files vanished from {self.shards}: let only one job save to {self.path}.")
 

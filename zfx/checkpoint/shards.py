@@ -1,5 +1,6 @@
 """Which rank's file holds which rows of a tensor: what a rank writes, and how any rank reads it back."""
 
+import contextlib
 import json
 import math
 from collections.abc import Callable, Iterator
@@ -83,24 +84,28 @@ class RankWriter:
         """Copies everything to host memory, so that training may change the originals."""
         self._pieces = {key: Source.of(piece.read()) for key, piece in self._pieces.items()}
 
-    def write(self, shards: Path) -> Fingerprint:
+    def write(self, shards: Path, place: int) -> Fingerprint:
         pieces, self._pieces = self._pieces, {}
         # This is how torch.distributed.checkpoint marks the pieces of a tensor in safetensors files.
         metadata = {"DCP_VERSION": "1.0", "DCP_SHARDING_INFO": json.dumps(self._offsets)}
-        return write_file(folder.rank_file(shards, self.rank), pieces, metadata)
+        return write_file(folder.rank_file(shards, self.rank), pieces, metadata | {folder.PLACE: str(place)})
 
 
 class Checkpoint:
-    """The checkpoint at `path`, or the latest one in it. Call `verify` before reading tensors."""
+    """The checkpoint at `path`, or the latest in it, which stays until `locks` closes. `verify` it before reading."""
 
-    def __init__(self, path: Path) -> None:
-        found = folder.latest(path)
-        if found is None or (found != path and folder.shard_folders(path)):
-            cause = (
-                "doesn't exist" if not path.exists() else f"has no {folder.MANIFEST}, so no save was completed there"
-            )
-            raise CheckpointError(f"{path} {cause}. Pass a folder that zfx.save wrote, or the folder above it.")
-        self.path, self.manifest = found, folder.read_manifest(found)
+    def __init__(self, path: Path, locks: contextlib.ExitStack) -> None:
+        for _ in range(folder.ATTEMPTS):
+            found = folder.latest(path)
+            if found is None or (found != path and folder.shard_folders(path)):
+                incomplete = f"has no {folder.MANIFEST}, so no save was completed there"
+                cause = incomplete if path.exists() else "doesn't exist"
+                raise CheckpointError(f"{path} {cause}. Pass a folder that zfx.save wrote, or the folder above it.")
+            if (manifest := folder.lock_for_reading(found, locks)) is not None:
+                break
+        else:
+            raise CheckpointError(f"Another job keeps replacing the checkpoint in {path}: try again, or stop it.")
+        self.path, self.manifest = found, manifest
         self.shards, self.size = found / self.manifest["shards"], len(self.manifest["files"])
         self._files: dict[int, dict[str, Source]] = {}
 

@@ -154,15 +154,16 @@ class ScriptEngine(torch.nn.Module):
             "steps": self.global_steps,
             "skipped_steps": self.skipped_steps,
         }
-        zfx.save(Path(save_dir, tag), self.module, self.optimizer, extra)
-        with self._core.world.all_or_none("save_checkpoint"):
-            if save_latest and self.global_rank == 0:
-                draft = Path(save_dir, f".{LATEST}")
-                with draft.open("w") as file:
-                    file.write(tag)
-                    file.flush()
-                    os.fsync(file.fileno())
-                draft.replace(Path(save_dir, LATEST))
+        with Hold():
+            zfx.save(Path(save_dir, tag), self.module, self.optimizer, extra)
+            with self._core.world.all_or_none("save_checkpoint"):
+                if save_latest and self.global_rank == 0:
+                    draft = Path(save_dir, f".{LATEST}")
+                    with draft.open("w") as file:
+                        file.write(tag)
+                        file.flush()
+                        os.fsync(file.fileno())
+                    draft.replace(Path(save_dir, LATEST))
         return True
 
     def load_checkpoint(
