@@ -3,6 +3,7 @@
 import math
 import operator
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -57,8 +58,12 @@ def saved_values(graph: Graph) -> list[Node]:
     return list(dict.fromkeys([*listed, *crossing]))
 
 
-def generate(graph: Graph, schedule: Schedule, aliases: Aliases, on_cpu: bool) -> Code:
-    return _Writer(graph, schedule, aliases, on_cpu).write()
+Watcher = Callable[..., None]
+"""Is given each computed node and its value, followed by the operands if the node is fused."""
+
+
+def generate(graph: Graph, schedule: Schedule, aliases: Aliases, on_cpu: bool, watcher: Watcher | None = None) -> Code:
+    return _Writer(graph, schedule, aliases, on_cpu, watcher).write()
 
 
 def _in_grad_mode(op: Any, *args: Any) -> Any:
@@ -71,9 +76,11 @@ def _empty(shape: list[int], dtype: torch.dtype) -> torch.Tensor:
 
 
 class _Writer:
-    def __init__(self, graph: Graph, schedule: Schedule, aliases: Aliases, on_cpu: bool) -> None:
+    def __init__(
+        self, graph: Graph, schedule: Schedule, aliases: Aliases, on_cpu: bool, watcher: Watcher | None
+    ) -> None:
         self.graph, self.schedule, self.aliases, self.on_cpu = graph, schedule, aliases, on_cpu
-        self.code = Code()
+        self.code, self.watcher = Code(), watcher
         self.lines: list[str] = []
         self.locals: dict[Node, int] = {}
         """The last line that uses each local variable."""
@@ -109,6 +116,9 @@ class _Writer:
             self.lines.append(f"{name}()")
         elif node is not None and node.target is not ops.wait:
             self._write_node(node)
+            if self.watcher and (node in self.locals or node.target in (ops.pack, ops.pack_rows)):
+                seen = self.arguments((node, *(node.args if node.target is ops.fused else ())), {})
+                self.lines.append(f"{self.constant(self.watcher)}({self.constant(node)}, {seen})")
         if instruction.records:
             self.lines.append(f"event_{position} = {stream}.record()")
 

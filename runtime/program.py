@@ -19,7 +19,7 @@ from zfx.ir.graph import find, info, op_name, operands, value_of
 from zfx.ir.values import Phase, Role, Tier
 from zfx.runtime.agreement import Kind, Request, digest
 from zfx.runtime.buffers import Buffer
-from zfx.runtime.codegen import generate
+from zfx.runtime.codegen import Watcher, generate
 from zfx.runtime.fusion import run_segment
 from zfx.runtime.kernels import kernels_for
 from zfx.runtime.machine import Machine
@@ -34,11 +34,13 @@ _SERIAL = itertools.count()
 class Program:
     """One phase of a rewritten graph, ready to run."""
 
-    def __init__(self, graph: Graph, phase: Phase, machine: Machine, plan: Schedule | None = None) -> None:
+    def __init__(
+        self, graph: Graph, phase: Phase, machine: Machine, plan: Schedule | None = None, watcher: Watcher | None = None
+    ) -> None:
         self.phase, self.machine = phase, machine
         self.aliases = Aliases(graph)
         self.schedule = plan or schedule(graph, phase, self.aliases)
-        self.code = generate(graph, self.schedule, self.aliases, machine.device.torch_device.type == "cpu")
+        self.code = generate(graph, self.schedule, self.aliases, machine.device.torch_device.type == "cpu", watcher)
         self.collectives = [(node.target, value_of(node).bucket) for node in find(graph, *ops.COLLECTIVES, phase=phase)]
         self.packed: dict[int, set[int]] = {}
         """The slots of each bucket that get a gradient."""

@@ -71,7 +71,7 @@ class Rerun:
         """Pairs the result's tensors with those of one that is built from markers."""
         markers = [torch.empty(0, device="meta") for _ in range(self.trace.flow.outputs)]
         positions = {id(marker): position for position, marker in enumerate(markers)}
-        pairs = zip(_tensors(self.trace.build_result(markers, self.inputs)), _tensors(result), strict=False)
+        pairs = zip(tensors_of(self.trace.build_result(markers, self.inputs)), tensors_of(result), strict=False)
         outputs = {positions[id(marker)]: tensor for marker, tensor in pairs if id(marker) in positions}
         if not outputs.keys() >= set(self.trace.differentiable):
             cause = "its result is of a class that zfx can't take apart"
@@ -102,7 +102,7 @@ class Rerun:
         return dict(zip(sources, found, strict=True))
 
 
-def _tensors(value: Any) -> list[torch.Tensor]:
+def tensors_of(value: Any) -> list[torch.Tensor]:
     found: list[torch.Tensor] = []
     map_tensors(value, found.append)
     return found
