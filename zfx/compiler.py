@@ -12,6 +12,7 @@ from torch.distributed.tensor import DeviceMesh, DTensor
 from zfx import access
 from zfx.capture.interception import Interception
 from zfx.engine.budget import initial_setting
+from zfx.engine.check import Check, check_interval
 from zfx.engine.engine import Engine
 from zfx.engine.placement import REPLACED
 from zfx.errors import OptionError
@@ -64,6 +65,7 @@ def compile(
             **tuning,
         )
         _check_model(model)
+        interval = check_interval()
         layout = plan_layout(describe_parameters(model, options), options, world.size)
         cost = replace(cost_model(profile_for(world.device.torch_device), world.size), native_collectives=world.native)
         setting = Setting(options, layout, Strategy.as_asked(options, layout), cost)
@@ -74,6 +76,7 @@ def compile(
     world.set_timeout(options.timeout)
     on_meta = {name for name, tensor in (*model.named_parameters(), *model.named_buffers()) if tensor.is_meta}
     engine = Engine(model, initial_setting(setting, world), world, mesh)
+    engine.check = Check(interval, world) if interval else None
     access.install(engine, on_meta)
     vars(model)["no_sync"] = engine.no_sync
     for entry in engine.interception.entries:
@@ -117,6 +120,7 @@ def _check_agreement(model: torch.nn.Module, options: Options, world: World) -> 
     facts: dict[str, Any] = {f"the option {field.name}": getattr(options, field.name) for field in fields(options)}
     del facts["the option offload_dir"], facts["the option timeout"]
     facts["the option passes"] = [getattr(rewrite, "__name__", type(rewrite).__name__) for rewrite in options.passes]
+    facts["ZFX_CHECK"] = check_interval()
     tensors = [*model.named_parameters(), *model.named_buffers()]
     for name, tensor in tensors:
         kind = ("trainable" if tensor.requires_grad else "fixed") + (", on the meta device" if tensor.is_meta else "")

@@ -15,6 +15,7 @@ from zfx.capture.trace import Trace, Weights
 from zfx.capture.trees import map_tensors, pair_containers, write_back
 from zfx.engine.backward import Backward
 from zfx.engine.budget import Budget
+from zfx.engine.check import Check
 from zfx.engine.compiled import Compiled, Variant
 from zfx.engine.meter import Meter
 from zfx.engine.placement import adopt_parameters, allocate_states
@@ -55,6 +56,7 @@ class Engine:
         self.whole_gradients = WholeGradients(self)
         self.backward = Backward(self)
         self.budget = Budget(self)
+        self.check: Check | None = None
         self.meter = Meter(self.device)
         self.session: Session | None = None
         self.last_call: Record | None = None
@@ -285,3 +287,5 @@ class Engine:
             machine.reduce_local_sums()
             machine.show_gradients()
             machine.agreement.together("optimizer.step()", detail)
+        if self.check is not None:
+            self.check.finish_step()

@@ -12,6 +12,7 @@ from zfx.capture.interception import Entry
 from zfx.capture.trace import Trace
 from zfx.capture.trees import Arguments, map_tensors
 from zfx.capture.untraceable import Opaque
+from zfx.engine.check import CheckedCall
 from zfx.engine.compiled import Call, Compiled
 from zfx.engine.foreign_backward import hold_weights_in_backward
 from zfx.engine.lending import LentParameter, lend_bucket
@@ -99,7 +100,12 @@ class Session:
         if compiled.is_differentiated_twice and not in_checkpoint:
             return self._run_opaque(Opaque(entry.name, "is differentiated twice"), entry, args, kwargs, traces=False)
         self.record.events.append(RegionRun(entry.name, compiled, sizes))
-        call = Call(compiled, self, sizes, entry.name)
+        is_checked = engine.check is not None and engine.check.is_due(self)
+        call = (
+            CheckedCall(compiled, self, sizes, entry, arguments)
+            if is_checked
+            else Call(compiled, self, sizes, entry.name)
+        )
         if nested:
             self.owned.update(compiled.owned)
         # Keeping its inputs costs memory, so only where a double backward may come.
