@@ -43,6 +43,8 @@ def read_model_config(source: str) -> Any:
             return AutoConfig.from_pretrained(source, trust_remote_code=False)
         except Exception as error:
             raise OptionError(f"Can't find the model {source} here or on the hub: {whole_cause(error)}") from error
+    if not path.is_file():
+        raise OptionError(f"{source} is a pipe or a device: save the config in a file, and pass that.")
     try:
         with tempfile.TemporaryDirectory() as folder:  # transformers reads plain UTF-8 only, and only from a file
             Path(folder, "config.json").write_text(json.dumps(_read_document(path)))

@@ -32,7 +32,7 @@ def fits(output):
         ("--seq=32768 --checkpointing --stages=3", 18e9, "--fuse"),
         ("--seq=128 --stages=0", 5e9, "--stages"),
         ("--seq=4096 --batch=6 --fuse --checkpointing --stages=3", 6e9, "--batch"),
-        ("--seq=128 --ranks=1 --fuse --checkpointing --stages 0 2", 6e9, "--offload-optimizer"),
+        ("--seq=128 --ranks=4 --fuse --checkpointing --stages=3", 3.2e9, "--offload-optimizer"),
     ],
 )
 def test_each_piece_of_advice_is_new_and_fits_when_pasted(plan, given, memory, expected):
@@ -54,12 +54,12 @@ def test_the_advised_code_fits_as_well(plan):
 def test_advice_for_a_deepspeed_config_is_given_as_its_keys(plan, tmp_path):
     config = {"bf16": {"enabled": True}, "zero_optimization": {"stage": 1}}
     (tmp_path / "ds.json").write_text(json.dumps(config))
-    words = (".", "--seq=128", "--ranks=1", "--deepspeed=ds.json", "--checkpointing")
-    _, output, _ = plan(*words, config=LARGE, memory=6e9)
+    words = (".", "--seq=128", "--ranks=4", "--deepspeed=ds.json", "--checkpointing")
+    _, output, _ = plan(*words, config=LARGE, memory=3e9)
     for section, keys in json.loads(re.search(r"DeepSpeed config: (.*)", output)[1]).items():
         config[section] = config.get(section, {}) | keys
     (tmp_path / "ds.json").write_text(json.dumps(config))
-    assert not fits(output) and fits(plan(*words, config=LARGE, memory=6e9)[1])
+    assert not fits(output) and fits(plan(*words, config=LARGE, memory=3e9)[1])
 
 
 def test_if_no_option_helps_a_shorter_sequence_is_offered(plan):

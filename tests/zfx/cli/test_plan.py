@@ -42,6 +42,7 @@ def test_other_kinds_of_language_model(plan, config, name):
     [
         (["not a model!"], LLAMA, "Can't find the model not a model!"),
         (["absent/config.json"], LLAMA, "no file or folder"),
+        (["/dev/null"], LLAMA, "a pipe or a device"),
         ([".."], LLAMA, "has no config.json"),
         ([".", "--device=h1000"], LLAMA, "Unknown device"),
         (["."], "{not json", "line 1 column 2"),

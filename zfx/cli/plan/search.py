@@ -46,6 +46,8 @@ def longest_sequence(
     if budget is not None and budget <= limit:
         # The refusal of a budget of one byte names the least that any plan needs.
         job, limit = job.but(memory_budget="1"), budget
+    else:
+        stages = [3 if stage == "auto" else stage for stage in stages]  # "auto" would fill the device to the brim
     at_longest = job.but(seq=longest)
     leanest = min((at_longest.but(stage=stage) for stage in stages), key=lambda job: _peak(estimator, job))
     multiples = range(SEQUENCE_MULTIPLE, longest + SEQUENCE_MULTIPLE, SEQUENCE_MULTIPLE)
