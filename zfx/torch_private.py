@@ -1,6 +1,7 @@
 """Every private corner of torch that zfx relies on. A new torch release can break zfx only here."""
 
 import contextlib
+import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from torch._subclasses.fake_tensor import (
 )
 from torch.distributed.tensor import DeviceMesh, DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 __all__ = [
@@ -31,6 +33,13 @@ without_dynamo = torch._disable_dynamo
 without_autocast = torch._C._DisableAutocast
 no_torch_function = torch._C._disabled_torch_function_impl
 
+TensorBase = torch._C.TensorBase
+FunctionContext = torch._C._FunctionBase
+OP_NAMESPACE = torch._C._VariableFunctionsClass
+OP_CLASSES = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+PYBIND_METHOD = vars(torch._C.FileCheck)["run"]
+DISPATCH_SCOPES = (torch._C.DisableTorchFunction, torch._C.DisableTorchFunctionSubclass, torch._C._DisableAutocast)
+
 # Ops.
 
 
@@ -45,6 +54,23 @@ def fast_callable(op: Any) -> Callable[..., Any]:
 
 def is_composite(op: Any) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
+
+
+@functools.cache
+def is_aten_name(name: str) -> bool:
+    return bool(torch._C._jit_get_schemas_for_operator(f"aten::{name}"))
+
+
+def runs_before_dispatch_modes(op: Any) -> bool:
+    """Whether an op from outside ATen has one kernel for all tensors, which is then given the fake ones."""
+    overloads = [op] if isinstance(op, torch._ops.OpOverload) else [getattr(op, name) for name in op.overloads()]
+    return any(o.namespace not in ("aten", "prim", "profiler") and is_composite(o) for o in overloads)
+
+
+def function_modes() -> list[Any]:
+    """The active modes of `__torch_function__`. That of `with torch.device(...)` is given as its device."""
+    modes = map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))
+    return [mode.device if isinstance(mode, DeviceContext) else mode for mode in modes]
 
 
 def native_x86_products() -> set[torch.dtype]:
@@ -245,13 +271,15 @@ def is_profiling() -> bool:
 
 
 def new_fake_mode(symbolic: bool) -> FakeTensorMode:
-    if not symbolic:
-        return FakeTensorMode(allow_non_fake_inputs=True)
-    import torch._dispatch.python  # noqa: F401 (it registers the Python dispatcher)
-    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+    shapes = None
+    if symbolic:
+        import torch._dispatch.python  # noqa: F401 (it registers the Python dispatcher)
+        from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-    shapes = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
-    return FakeTensorMode(allow_non_fake_inputs=True, shape_env=shapes)
+        shapes = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+    mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=shapes)
+    mode._allow_unsafe_data_ptr_access = False  # C++ that asks for a pointer gets an error, not a null one.
+    return mode
 
 
 def symbolic_kernels(mode: FakeTensorMode) -> Any:

@@ -1,16 +1,23 @@
 """Nothing is frozen into a trace."""
 
 import dataclasses
+import datetime
+import os
+import signal
+import time
 import types
 
+import numpy
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import zfx
-from tests.training import check_parity, opaque_regions, traces_made
+from tests.training import check_parity, opaque_regions, seeded, traces_made
 from zfx.capture.cache import TRACES_KEPT
 from zfx.engine.engine import Engine
+from zfx.errors import ZfxError
 
 GAIN = [1.0]
 
@@ -124,7 +131,7 @@ def test_an_attribute_that_changes_at_every_step_ends_tracing():
 def test_an_attribute_that_forward_never_reads_stays_compiled():
     model = check_parity(Tunable, vectors, call, steps=20, between=lambda model, step: setattr(model, "epoch", step))
     assert not opaque_regions(model)
-    assert traces_made(model) == 4  # Two changes without effect, and then one trace without that guard.
+    assert traces_made(model) == 1
 
 
 def test_a_new_learning_rate_never_retraces():
@@ -201,3 +208,99 @@ def test_writes_to_an_argument_reach_the_caller(precision):
     batch = {"x": torch.ones(1, 5)}
     zfx.compile(Collects(5, 2), precision=precision)(batch)
     assert (batch["x"].dtype, batch["output"].shape) == (torch.float32, (1, 2))
+
+
+class Applies(nn.Linear):
+    def __init__(self, function):
+        super().__init__(5, 5)
+        self.function, self.k = function, 1.0
+
+    def forward(self, x):
+        return self.function(self, super().forward(x))
+
+
+ALWAYS_NEW = {
+    "time": time.perf_counter,
+    "datetime": lambda: datetime.datetime.now().microsecond,
+    "a fresh generator": lambda: numpy.random.default_rng().random(),
+    "a generator of torch's": lambda: torch.Generator().seed() % 1000003,
+    "a clock that C calls": lambda: next(iter(time.perf_counter_ns, None)) % 1000003,
+}
+
+
+@pytest.mark.parametrize("source", ALWAYS_NEW)
+def test_a_value_that_is_always_new_is_never_frozen(source):
+    model = zfx.compile(Applies(lambda module, hidden: hidden.double() * ALWAYS_NEW[source]()))
+    assert len({model(torch.ones(1, 5)).sum().item() for _ in range(4)}) == 4
+
+
+def gradient_with_a_change_before_backward(function, compiled):
+    model = seeded(lambda: Applies(lambda module, hidden: checkpoint(function, module, hidden, use_reentrant=False)))
+    model = zfx.compile(model) if compiled else model
+    loss = model(torch.ones(1, 5)).sum()
+    model.k = 2.0
+    loss.backward()
+    assert model.k == 2.0
+    return model
+
+
+def test_a_change_before_backward_is_harmless_if_recomputation_comes_out_the_same():
+    def warms_up(module, hidden):
+        return hidden.sin() if module.k < 5 else hidden
+
+    reference, model = (gradient_with_a_change_before_backward(warms_up, compiled) for compiled in (False, True))
+    torch.testing.assert_close(model.weight.grad.detach(), reference.weight.grad)
+    assert not opaque_regions(model)
+    model(torch.ones(1, 5))
+    assert "k in backward" in opaque_regions(model)[""].reason
+
+
+def test_a_change_that_recomputation_would_see_is_refused():
+    with pytest.raises(ZfxError, match=r"k changed between a forward and its backward.*test_guards\.py"):
+        gradient_with_a_change_before_backward(lambda module, hidden: (hidden * module.k).sin(), compiled=True)
+
+
+def test_a_call_of_another_compiled_model_runs_eagerly():
+    teacher = zfx.compile(nn.Linear(5, 5).requires_grad_(False))
+    model, x = zfx.compile(Applies(lambda module, hidden: teacher(hidden))), torch.ones(1, 5)
+    torch.testing.assert_close(model(x), teacher(nn.functional.linear(x, model.weight, model.bias)))
+    assert "another compiled model" in opaque_regions(model)[""].reason
+
+
+def test_a_signal_handler_is_not_taken_for_the_models_code():
+    received = []
+    previous = signal.signal(signal.SIGUSR1, lambda number, frame: received.append(time.time()))
+    model = zfx.compile(Applies(lambda module, hidden: hidden))
+    sender = torch.library.custom_op("tests::send", lambda x: x.clone(), mutates_args=(), schema="(Tensor x) -> Tensor")
+    # Its fake kernel runs only while tracing, and the handler at the next instruction of the model's.
+    sender.register_fake(lambda x: (os.kill(os.getpid(), signal.SIGUSR1), torch.empty_like(x))[1])
+    model.function = lambda module, hidden: hidden * torch.ops.tests.send(hidden.detach())
+    try:
+        model(torch.ones(1, 5))
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert len(received) == 1
+    assert not opaque_regions(model)
+
+
+def test_an_op_with_one_kernel_for_all_tensors_is_never_given_fakes():
+    seen = []
+    library = torch.library.Library("tests_pointer", "DEF")
+    library.define("twice(Tensor x) -> Tensor")
+    library.impl("twice", lambda x: seen.append(x.data_ptr()) or x * 2, "CompositeImplicitAutograd")
+    model = zfx.compile(Applies(lambda module, hidden: torch.ops.tests_pointer.twice(hidden)))
+    model(torch.ones(1, 5))
+    assert len(seen) == 1 and seen[0]
+
+
+def test_a_mode_around_the_call_takes_effect():
+    class Doubles(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            return result * 2 if func is torch.tanh else result
+
+    model, x = zfx.compile(Applies(lambda module, hidden: torch.tanh(hidden))), torch.ones(1, 5)
+    plain = model(x)
+    with Doubles():
+        doubled = model(x)
+    torch.testing.assert_close([doubled, model(x)], [plain * 2, plain])

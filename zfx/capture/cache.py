@@ -8,7 +8,7 @@ import torch
 
 from zfx import torch_private
 from zfx.capture.interception import Entry
-from zfx.capture.trace import Dimension, Trace, Weights, capture, memory_order
+from zfx.capture.trace import Dimension, Trace, Weights, capture, memory_order, torch_modes
 from zfx.capture.trees import Arguments
 from zfx.capture.untraceable import Opaque, Untraceable
 
@@ -20,25 +20,11 @@ RETRACE_LIMIT, RETRACE_WINDOW = 6, 200
 SECOND_CHANCES = 2
 
 
-def torch_modes(device: str) -> Hashable:
-    """Process-wide switches that change which ops run."""
-    backend = torch.backends.cuda
-    return (
-        torch.is_grad_enabled(),
-        torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
-        torch.get_default_dtype(),
-        torch.are_deterministic_algorithms_enabled(),
-        (backend.flash_sdp_enabled(), backend.mem_efficient_sdp_enabled(), backend.math_sdp_enabled()),
-        (backend.cudnn_sdp_enabled(), torch.backends.cudnn.enabled),
-    )
-
-
 @dataclass(eq=False)
 class Cached:
     trace: Trace
     key: Hashable
     shapes: list[tuple[int, ...]]
-    held: list[tuple[torch.Size, torch.dtype, bool]]
     last_call: int
 
     def __post_init__(self) -> None:
@@ -67,10 +53,6 @@ class Cached:
         }
 
 
-def _held_types(trace: Trace) -> list[tuple[torch.Size, torch.dtype, bool]]:
-    return [(tensor.shape, tensor.dtype, tensor.requires_grad) for tensor in trace.held]
-
-
 class TraceCache:
     def __init__(self, entry: Entry) -> None:
         self.entry = entry
@@ -82,7 +64,6 @@ class TraceCache:
         """Why such a call is opaque, and how many more times it is worth tracing."""
         self._last_verdict: Hashable = None
         self._retraces: dict[str, collections.deque[int]] = {}
-        self._ignored: frozenset[str] = frozenset()
         self._shapes_may_vary = True
 
     def find(self, arguments: Arguments, weights: Weights) -> tuple[Trace, dict[str, int]] | Opaque:
@@ -94,17 +75,17 @@ class TraceCache:
         key = (situation, arguments.structure, tuple(map(memory_order, tensors)))
         cause, stale = "its arguments", None
         similar = [cached for cached in self.cached if cached.key == key]
-        for cached in similar:
+        for cached in sorted(similar, key=lambda cached: -cached.last_call):
             sizes = cached.sizes(tensors)
+            if cached.trace.unsteady is not None:
+                return cached.trace.unsteady
             if sizes is None:
                 cause = cause if stale else "its input shapes"
-            elif (change := cached.trace.snapshot.first_change()) is not None:
-                cause, stale = change.label, cached
-            elif _held_types(cached.trace) != cached.held:
-                cause, stale = "the shape or dtype of a buffer", cached
-            else:
+            elif (change := cached.trace.guards.before_forward.first_change()) is None:
                 cached.last_call = self._calls
                 return cached.trace, sizes
+            elif stale is None:
+                cause, stale = change.label, change
 
         hooks = sum(map(len, (*self._hooks, *torch_private.global_hook_dicts())))
         self._last_verdict = (situation[:2], arguments.structure, hooks)
@@ -115,16 +96,12 @@ class TraceCache:
             return Opaque(self.entry.name, "needs the exact shapes of its inputs, and they keep changing")
         retraces = self._retraces.setdefault(cause, collections.deque(maxlen=RETRACE_LIMIT))
         if len(retraces) == RETRACE_LIMIT and retraces[-1] - retraces[0] <= RETRACE_WINDOW:
-            source = stale.trace.watch.line_using(cause.rpartition(".")[2]) if stale else ""
+            source = stale.source if stale else ""
             return Opaque(self.entry.name, f"would be traced again and again, for changes in {cause}", source)
         retraces.append(self._calls)
 
         try:
             trace = self._capture(arguments, weights, similar)
-            # What one path through the code never names, another may.
-            if named := {label for label in self._ignored if trace.watch.mentions(label.rpartition(".")[2])}:
-                self._ignored -= named
-                trace = self._capture(arguments, weights, similar)
         except Untraceable as failure:
             opaque = Opaque(
                 self.entry.name if failure.module is None else failure.module, failure.reason, failure.source
@@ -133,11 +110,9 @@ class TraceCache:
             if len(self._verdicts) > VERDICTS_KEPT:
                 del self._verdicts[next(iter(self._verdicts))]
             return opaque
-        if stale and not trace.watch.mentions(cause.rpartition(".")[2]):
-            self._stop_guarding(cause, stale.trace, trace)
         if len(self.cached) == TRACES_KEPT:
             self.cached.remove(min(self.cached, key=lambda cached: cached.last_call))
-        self.cached.append(Cached(trace, key, [tensor.shape for tensor in tensors], _held_types(trace), self._calls))
+        self.cached.append(Cached(trace, key, [tensor.shape for tensor in tensors], self._calls))
         return trace, {symbol: tensors[places[0][0]].shape[places[0][1]] for symbol, places in trace.symbols.items()}
 
     def _capture(self, arguments: Arguments, weights: Weights, similar: list[Cached]) -> Trace:
@@ -147,19 +122,14 @@ class TraceCache:
         varying.update(place for cached in similar for places in cached.trace.symbols.values() for place in places)
         if varying and self._shapes_may_vary:
             try:
-                trace = capture(self.entry, arguments, weights, varying, self._ignored)
+                trace = capture(self.entry, arguments, weights, varying)
                 self._shapes_may_vary = not trace.is_pinned
                 return trace
             except Untraceable:
-                trace = capture(self.entry, arguments, weights, (), self._ignored)
+                trace = capture(self.entry, arguments, weights)
                 self._shapes_may_vary = False
                 return trace
-        return capture(self.entry, arguments, weights, (), self._ignored)
-
-    def _stop_guarding(self, label: str, old: Trace, new: Trace) -> None:
-        """State that no code names, and whose change made no difference, is the training loop's own."""
-        if len(self._retraces[label]) > 1 and old.fingerprint() == new.fingerprint():
-            self._ignored |= {label}
+        return capture(self.entry, arguments, weights)
 
     def forget_last_verdict(self) -> None:
         """The call failed when run eagerly as well, so the fault lay with its input."""

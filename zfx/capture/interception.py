@@ -59,13 +59,22 @@ class Parameters(dict[str, Any]):
 class Entry:
     """Takes the place of a module's forward."""
 
-    __wrapped__: Callable[..., Any]
     __reduce_ex__ = _refuse_copy
 
     def __init__(self, name: str, module: torch.nn.Module, interception: "Interception") -> None:
-        functools.update_wrapper(self, module.forward, updated=())
+        named = (name for name in functools.WRAPPER_ASSIGNMENTS if hasattr(module.forward, name))
+        vars(self).update({name: getattr(module.forward, name) for name in named})
         self.name, self.module, self.interception = name, module, interception
         self.own_forward = vars(module).get("forward")
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """What the module would run. Its class may be patched at any time."""
+        if self.own_forward is not None:
+            return self.own_forward
+        cls = type(self.module)
+        forward = next(vars(base)["forward"] for base in cls.__mro__ if "forward" in vars(base))
+        return forward.__get__(self.module, cls) if hasattr(type(forward), "__get__") else forward
 
     @torch_private.without_dynamo
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import bisect
 import operator
-import sys
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -10,13 +10,14 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from zfx import torch_private
+from zfx.capture.bytecode import untraced
 from zfx.capture.random_ops import RandomOps
 from zfx.capture.trees import SYMBOLIC
 from zfx.capture.untraceable import Untraceable, first_line
 from zfx.ir import ops
 from zfx.ir.dtypes import reconcile
-from zfx.ir.effects import draws_random_numbers
-from zfx.ir.graph import add_node
+from zfx.ir.effects import Aliases, draws_random_numbers
+from zfx.ir.graph import add_node, operands
 from zfx.ir.skeleton import empty_graph
 from zfx.ir.values import Info, Phase, Result, Role, Value
 from zfx.torch_private import FakeTensor
@@ -38,6 +39,11 @@ def describe(result: Any) -> Result:
     return Value(tuple(map(torch_private.example_of, shape)), result.dtype, symbolic_shape=expressions)
 
 
+def _borrowed_bytes(tensor: torch.Tensor) -> bytes | None:
+    with torch_private.without_dispatch_modes():
+        return None if tensor.is_meta or tensor.untyped_storage().resizable() else tensor.numpy().tobytes()
+
+
 class Recorder(torch_private.TorchDispatchMode):
     def __init__(self, device: torch.device, symbolic: bool) -> None:
         super().__init__()
@@ -47,6 +53,8 @@ class Recorder(torch_private.TorchDispatchMode):
         self.phase = Phase.FORWARD
         self.held: list[torch.Tensor] = []
         """Real tensors that the code reached without being passed them, such as buffers."""
+        self.constants: dict[int, bytes | None] = {}
+        """Those that the code made from Python data, by `id`. One that borrows an array comes with its bytes."""
         self.failure: Untraceable | None = None
         self._nodes: dict[int, tuple[torch.Tensor, int, Node | str]] = {}
         self._fakes_of_held: dict[int, torch.Tensor] = {}
@@ -102,6 +110,17 @@ class Recorder(torch_private.TorchDispatchMode):
             if storage != torch_private.storage_id(fake):
                 raise Untraceable("assigns to a tensor's .data")
 
+    def check_held(self, guarded: Container[int]) -> None:
+        """`guarded` has the objects that a guard keeps in their place."""
+        if any(id(tensor) not in guarded and id(tensor) not in self.constants for tensor in self.held):
+            raise Untraceable("uses a tensor that was made behind the dispatcher's back")
+        copies = (root for root in Aliases(self.graph).changed if root.target is aten.lift_fresh_copy.default)
+        changed = {operands(root)[0].name for root in copies}
+        for position, tensor in enumerate(self.held):
+            before = self.constants.get(id(tensor))
+            if before is not None and (f"held_{position}" in changed or before != _borrowed_bytes(tensor)):
+                raise Untraceable("changes memory that an array and a tensor share")
+
     def _size(self, number: Any) -> Any:
         expression, symbols = torch_private.symbolic_code(number)
         if not symbols:
@@ -147,11 +166,9 @@ class Recorder(torch_private.TorchDispatchMode):
     # Recording.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:
-        # Fake kernels run much Python that isn't the model's.
-        watcher = sys.getprofile()
-        sys.setprofile(None)
         try:
-            return self._record(func, args, kwargs or {})
+            # Fake kernels run much Python that isn't the model's.
+            return untraced(self._record, func, args, kwargs or {})
         except torch_private.DataDependentOutputException:
             self.failure = Untraceable("reads a tensor's value in Python")
         except torch_private.DynamicOutputShapeException:
@@ -160,8 +177,6 @@ class Recorder(torch_private.TorchDispatchMode):
             self.failure = failure
         except Exception as error:
             self.failure = Untraceable(f"can't run {func} on fake tensors: {first_line(error)}")
-        finally:
-            sys.setprofile(watcher)
         raise self.failure
 
     def _record(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -179,6 +194,7 @@ class Recorder(torch_private.TorchDispatchMode):
         if func is aten.lift_fresh.default:
             # Fake tensors keep the values of small constants, so that Python can still read them.
             self.fake_of(args[0])
+            self.constants[id(args[0])] = _borrowed_bytes(args[0])
             fake_args, fake_kwargs = args, kwargs
         else:
             args = reconcile(func, args, lambda x, dtype: self._record(aten._to_copy.default, (x,), {"dtype": dtype}))

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from zfx.capture.untraceable import Untraceable
+from zfx.torch_private import FakeTensor
 
 ATOMS = (type(None), bool, int, float, complex, str, bytes, range, type(...), enum.Enum, torch.dtype, torch.device)
 CALLABLES = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType, functools.partial, torch.nn.Module)
@@ -107,6 +108,10 @@ class Arguments:
         """Why such a call can't be traced."""
         self.structure = (tuple(map(self._key, args)), tuple((name, self._key(item)) for name, item in kwargs.items()))
 
+    def is_unchanged(self) -> bool:
+        now = Arguments(self.args, self.kwargs)
+        return now.structure == self.structure and now.positions == self.positions
+
     def _key(self, value: Any) -> Any:
         cls = type(value)
         if isinstance(value, torch.Tensor):
@@ -116,7 +121,8 @@ class Arguments:
                 is_plain = cls in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided
                 if not is_plain or value.is_nested:
                     self.obstacle = f"is passed a sparse, nested or subclassed tensor ({cls.__name__})"
-            return self.positions[id(value)], value.dtype, value.device, value.dim(), value.requires_grad
+            names = vars(value) if cls is not FakeTensor else ()  # of the attributes that the caller gave it
+            return self.positions[id(value)], value.dtype, value.device, value.dim(), value.requires_grad, *names
         if isinstance(value, ATOMS):
             return cls, value
         if isinstance(value, tuple | list):
@@ -144,6 +150,7 @@ class Outputs:
         self.values: list[Any] = []
         self._inputs = {id(tensor): position for position, tensor in enumerate(inputs)}
         self._positions: dict[int, int] = {}
+        self.constants: list[Any] = []
         self._known = known
         self._open: set[int] = set()
         self.build = self._builder(result)
@@ -158,6 +165,7 @@ class Outputs:
                 self.values.append(value)
             return lambda values, inputs: values[position]
         if isinstance(value, (*ATOMS, type)) or id(value) in self._known:
+            self.constants.append(value)
             return lambda values, inputs: value
         if isinstance(value, set | frozenset) and all(isinstance(item, ATOMS) for item in value):
             return lambda values, inputs: copy.copy(value)

@@ -6,23 +6,25 @@ import sysconfig
 import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass
-from types import FrameType
+from types import FrameType, ModuleType
 
 import networkx
 import numpy
 import sympy
 import torch
 
-import zfx.engine
-import zfx.ir
+import zfx
 import zfx.passes
 import zfx.runtime
 
-FRAMEWORK_FOLDERS = tuple(
-    os.path.dirname(package.__file__ or "") + os.sep
-    for package in (torch, sympy, numpy, networkx, zfx.capture, zfx.engine, zfx.ir, zfx.runtime, zfx.passes)
-)
-ZFX_FOLDER = os.path.dirname(zfx.__file__)
+
+def _folders(*packages: ModuleType) -> tuple[str, ...]:
+    return tuple(os.path.dirname(package.__file__ or "") + os.sep for package in packages)
+
+
+ZFX_FOLDERS = _folders(zfx, zfx.runtime, zfx.passes)
+ZFX_MODELS = tuple(f"{ZFX_FOLDERS[0]}{name}{os.sep}" for name in ("demo", "testing"))
+LIBRARY_FOLDERS = _folders(torch, sympy, numpy, networkx)
 STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
@@ -48,10 +50,14 @@ class Untraceable(BaseException):
         self.module: str | None = None
 
 
+def is_zfx_file(filename: str) -> bool:
+    return filename.startswith(ZFX_FOLDERS) and not filename.startswith(ZFX_MODELS)
+
+
 @functools.cache
 def is_user_file(filename: str) -> bool:
     """Anything but torch, zfx and the standard library. Model libraries count as the user's."""
-    if filename.startswith((*FRAMEWORK_FOLDERS, "<frozen")) or os.path.dirname(filename) == ZFX_FOLDER:
+    if filename.startswith((*LIBRARY_FOLDERS, "<frozen")) or is_zfx_file(filename):
         return False
     return not filename.startswith(STANDARD_LIBRARY) or "site-packages" in filename
 

@@ -1,23 +1,36 @@
-"""Watches the Python code that runs during a trace: what it reads, and calls whose result must not be frozen."""
+"""Watches each instruction of the Python code that runs during a trace.
+
+Whatever that code reads or calls is guarded, or known to be pure, or ends the trace.
+"""
 
 import contextlib
-import dis
+import functools
 import gc
-import os
+import inspect
+import signal
 import sys
-from collections.abc import Iterator
+import types
+import warnings
+from collections.abc import Callable, Container, Iterable, Iterator
 from types import CodeType, FrameType
 from typing import Any
 
 import torch
 
-from zfx.capture.snapshot import Snapshot
-from zfx.capture.untraceable import Untraceable, is_user_file
+from zfx import torch_private
+from zfx.capture import bytecode
+from zfx.capture.bytecode import NULL, Action, Step
+from zfx.capture.calls import Calls
+from zfx.capture.guards import ABSENT, Guards
+from zfx.capture.interception import Entry, Interception
+from zfx.capture.kinds import Kind, kind_of
+from zfx.capture.reads import Reads
+from zfx.capture.tensor_uses import TensorUses, description, is_tensor
+from zfx.capture.trust import Trust, trust_in
+from zfx.capture.untraceable import Untraceable, first_line, is_zfx_file
 
-IMPURE_BUILTINS = {"print", "open", "input", "breakpoint", "urandom", "write"}
-IMPURE_MODULES = {"time", "_socket"}
-LAYERS_FOLDER = os.path.dirname(torch.nn.__file__) + os.sep
-READ_TENSOR_MEMORY = {"tolist", "numpy", "data_ptr"}
+INSPECT = (Action.ATTRIBUTE, Action.IDENTITY, Action.OPERATE, Action.CONTAINS, Action.ITEM)
+SIZE_AS_TEXT = {cls.__repr__.__code__ for cls in (torch.SymInt, torch.SymFloat, torch.SymBool)}
 
 
 class _RangeType(type):
@@ -35,64 +48,237 @@ class _Range(metaclass=_RangeType):
     """A loop over chunks fixes the number of chunks, where the built-in `range` would fix the length itself."""
 
 
+def _call(function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+    """This one frame of zfx's is watched, so that a forward is treated like any other call."""
+    return function(*args, **kwargs)
+
+
+def _warning_filters() -> tuple[Any, ...]:
+    return tuple(warnings.filters)
+
+
+def _signal_handlers() -> set[CodeType]:
+    codes = set()
+    for handler in map(signal.getsignal, signal.valid_signals()):
+        while isinstance(handler, functools.partial):
+            handler = handler.func
+        codes.add(getattr(handler, "__code__", None) or getattr(type(handler).__call__, "__code__", _call))
+    return codes
+
+
 class Watch:
-    def __init__(self, snapshot: Snapshot, symbolic: bool) -> None:
-        self.snapshot, self._symbolic = snapshot, symbolic
+    def __init__(self, interception: Interception, weights: Container[int], symbolic: bool) -> None:
+        self.guards = Guards()
+        self.reads = Reads(self.guards, self._on_old_tensor)
+        self.tensors = TensorUses(self.reads)
+        self.calls = Calls(self.reads, self.tensors, interception)
+        self.failure: Untraceable | None = None
+        """The first refusal, in case the model catches it."""
+        self._weights, self._symbolic = weights, symbolic
         self._with_range: list[dict[str, Any]] = []
-        self.code: dict[CodeType, None] = {}
-        """The model's code that ran, in order."""
+        self._new_cells: dict[int, types.CellType] = {}
+        self._ran_in_forward: set[CodeType] = set()
+        self._sealed: contextlib.ExitStack | None = None
+        self._handlers = _signal_handlers()
 
     @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
-        previous: Any = sys.getprofile()
-        self._seen: set[CodeType] = set()
+    def active(self, passed: Iterable[Any] = ()) -> Iterator[None]:
+        """`passed` are the functions and modules among the call's arguments."""
+        for function in passed:
+            self.reads.know(function, "an argument")
+        if not bytecode.IS_SUPPORTED:
+            raise Untraceable(f"can't be traced on this Python ({sys.version.split()[0]}), whose bytecode is unknown")
         # Finalizers and the collector's callbacks would pass for the model's code.
         collects = gc.isenabled()
         gc.disable()
-        sys.setprofile(self._on_event)
         try:
-            yield
+            with bytecode.tracing(self._on_call):
+                yield
         finally:
-            sys.setprofile(previous if callable(previous) else None)
             if collects:
                 gc.enable()
             while self._with_range:
                 del self._with_range.pop()["range"]
-            if hasattr(previous, "enable"):  # cProfile's hook is no Python function
-                previous.enable()
 
-    def _on_event(self, frame: FrameType, event: str, callee: Any) -> None:
-        if event == "call":
-            if frame.f_code not in self._seen:
-                self._on_first_call(frame.f_code, frame.f_globals)
-        elif event == "c_call":
-            name = callee.__name__
-            if name in READ_TENSOR_MEMORY and type(callee.__self__) is torch.Tensor:
-                raise Untraceable("reads a tensor's values in Python")
-            impure = name in IMPURE_BUILTINS or callee.__module__ in IMPURE_MODULES
-            if impure and is_user_file(frame.f_code.co_filename):
-                raise Untraceable(f"calls {name}()")
+    def run_forward(self, entry: Entry, args: tuple, kwargs: dict[str, Any]) -> Any:
+        bytecode.untraced(self._guard_forward, entry)
+        return _call(entry.__wrapped__, args, kwargs)
 
-    def _on_first_call(self, code: CodeType, namespace: dict[str, Any]) -> None:
-        self._seen.add(code)
-        if is_user_file(code.co_filename) or code.co_filename.startswith(LAYERS_FOLDER):
-            self.code[code] = None
-        if is_user_file(code.co_filename):
-            self.snapshot.add_globals(code, namespace)
-            if self._symbolic and "range" in code.co_names and "range" not in namespace:
-                namespace["range"] = _Range
-                self._with_range.append(namespace)
+    def _guard_forward(self, entry: Entry) -> None:
+        self.reads.know(entry.module, entry.name)
+        self.reads.know(entry.own_forward, f"{entry.name}.forward")
+        self.reads.class_attribute(self.reads.class_of(entry.module), "forward")
 
-    def mentions(self, name: str) -> bool:
-        return any(name in (*code.co_names, *code.co_freevars) or name in code.co_consts for code in self.code)
+    def _on_old_tensor(self, tensor: torch.Tensor, label: str) -> None:
+        if id(tensor) in self._weights or type(tensor) is torch_private.FakeTensor:
+            return
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+            raise Untraceable(f"uses {label}, a subclassed tensor ({type(tensor).__name__})")
+        self.guards.add((id(tensor), description), (description, tensor), f"the shape or dtype of {label}")
 
-    def line_using(self, name: str) -> str:
-        """Where user code assigns to `name`, or else first reads it."""
-        uses = [
-            (not instruction.opname.startswith("STORE"), f"{code.co_filename}:{instruction.positions.lineno}")
-            for code in self.code
-            if is_user_file(code.co_filename) and name in (*code.co_names, *code.co_freevars)
-            for instruction in dis.get_instructions(code)
-            if instruction.argval == name and instruction.positions and instruction.positions.lineno
-        ]
-        return min(uses, key=lambda use: use[0])[1] if uses else ""
+    # Frames.
+
+    def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
+        if self._sealed is not None:
+            return None
+        code, caller = frame.f_code, frame.f_back
+        trust, from_watched = trust_in(code), caller is not None and type(caller.f_trace) is _Frame
+        if code in self._handlers:
+            return self._seal(frame)
+        if code is _call.__code__ or trust in (Trust.USER, Trust.LAYER):
+            return self._follow(frame, trust)
+        if from_watched and trust is not Trust.TRANSPARENT:
+            if trust is Trust.UTILITY and not is_zfx_file(code.co_filename):
+                return self._follow(frame, trust)
+            self.observe(frame, self._enter_unwatched, frame, trust)
+        return self._seal(frame, trust) if trust in (Trust.SEALED, Trust.IMPORT) else None
+
+    def _follow(self, frame: FrameType, trust: Trust) -> Any:
+        code, by_user = frame.f_code, trust is Trust.USER
+        if not self.guards.in_backward:
+            self._ran_in_forward.add(code)
+        if self._symbolic and by_user and "range" in code.co_names and "range" not in frame.f_globals:
+            frame.f_globals["range"] = _Range
+            self._with_range.append(frame.f_globals)
+        # A custom backward or a hook runs long after the guards are checked. Checkpointing runs in grad mode.
+        runs_late = by_user and code not in self._ran_in_forward and not torch.is_grad_enabled()
+        return bytecode.follow(frame, _Frame(self, bytecode.steps_of(code), by_user, runs_late), instructions=True)
+
+    def _enter_unwatched(self, frame: FrameType, trust: Trust) -> None:
+        code, arguments = frame.f_code, bytecode.arguments_of(frame)
+        if code in SIZE_AS_TEXT:
+            raise Untraceable("turns a size that varies into text")
+        if trust is Trust.UTILITY:  # zfx's own: a weight passes its ops on, and all else would act on the model.
+            first = arguments[0] if arguments else None
+            if not is_tensor(first) and not (isinstance(first, type) and issubclass(first, torch.Tensor)):
+                trust = Trust.REFUSED
+        if trust is Trust.REFUSED:
+            raise Untraceable(f"calls {frame.f_globals.get('__name__')}.{code.co_name}()")
+        if trust is not Trust.IMPORT and not code.co_flags & inspect.CO_GENERATOR:
+            for value in arguments:
+                self.reads.use(value.cell_contents if type(value) is types.CellType else value)
+
+    def _seal(self, frame: FrameType, trust: Trust = Trust.IMPORT) -> Any:
+        self._sealed = contextlib.ExitStack()
+        if trust is Trust.IMPORT:
+            self._sealed.enter_context(torch_private.without_dispatch_modes())
+        return bytecode.follow(frame, self._in_sealed, instructions=False)
+
+    def _in_sealed(self, frame: FrameType, event: str, argument: Any) -> Any:
+        if event == "return" and self._sealed is not None:
+            self._sealed.close()
+            self._sealed = None
+        return self._in_sealed
+
+    def observe(self, frame: FrameType, observer: Callable[..., Any], *args: Any) -> Any:
+        """An error in an observer ends the trace as a refusal does. The code then fails eagerly, if it is to blame."""
+        try:
+            return observer(*args)
+        except BaseException as error:
+            bytecode.KeepTracing(frame)
+            if not isinstance(error, Exception | Untraceable):
+                raise
+            if not isinstance(error, Untraceable):
+                error = Untraceable(f"does what can't be guarded ({first_line(error)})", may_pass=True)
+            self.failure = self.failure or error
+            raise error from None
+
+    # Instructions.
+
+    def step(self, frame: FrameType, step: Step) -> bool:
+        """Gives whether C code will look into the results of the Python code that the instruction runs."""
+        action, reads, calls = step.action, self.reads, self.calls
+        if action is Action.GLOBAL:
+            self._global(frame, step.detail)
+            return False
+        operands = bytecode.operands(frame, step.slots)
+        if calls.by_user and action in INSPECT:
+            self.tensors.inspected(operands)
+        if action is Action.ATTRIBUTE:
+            calls.attribute(operands[0], step.detail)
+        elif action is Action.CALL or action is Action.CALL_UNPACKED:
+            return self._call(step, [operand for operand in operands if operand is not NULL])
+        elif action is Action.TEST:
+            reads.length(operands[0])
+        elif action is Action.SET_ATTRIBUTE:
+            calls.set_attribute(operands[0], step.detail)
+        elif action is Action.SUPER_ATTRIBUTE:
+            owner = operands[0]
+            reads.class_attribute(owner if isinstance(owner, type) else type(owner), step.detail, shadowed_too=True)
+        elif action is Action.ITEM or action is Action.SET_ITEM:
+            self._item(*operands, writes=action is Action.SET_ITEM)
+        elif action is Action.CONTAINS and kind_of(type(operands[1])) in (Kind.DICT, Kind.OBJECT):
+            reads.lookup(operands[1], operands[0])
+        elif action is Action.IDENTITY:
+            self.tensors.identity(*operands) if calls.by_user else None
+        elif action is Action.CELL:
+            self._cell(operands[0], step.detail)
+        elif action is Action.CLOSE_OVER:
+            self._new_cells.update((id(cell), cell) for cell in operands if type(cell) is types.CellType)
+        elif action is Action.IMPORT:
+            self.guards.ask(sys.modules.get, (step.detail,), f"the module {step.detail}")
+        elif action is Action.MATCH:
+            reads.all_attributes(operands[0])
+        elif action is Action.UNKNOWN:
+            raise Untraceable(f"uses a construct that can't be guarded ({step.detail})")
+        else:
+            for operand in operands:
+                reads.use(operand, deep=action is Action.OPERATE or action is Action.CONTAINS)
+            return action is not Action.ENTER
+        return False
+
+    def _global(self, frame: FrameType, name: str) -> None:
+        is_lent = name == "range" and frame.f_globals.get(name) is _Range
+        if is_lent or self.reads.item(frame.f_globals, name, "").value is ABSENT:
+            self.reads.item(frame.f_builtins, name, "")
+
+    def _cell(self, cell: types.CellType, name: str) -> None:
+        if id(cell) not in self._new_cells or id(cell) in self.reads.old:
+            self.reads.cell(cell, name)
+
+    def _item(self, container: Any, key: Any, writes: bool) -> None:
+        if is_tensor(container):
+            self.tensors.index(key)
+            self.reads.use((container, key))
+        elif writes:
+            self.reads.change(container)
+            self.reads.use(key)
+        else:
+            self.reads.lookup(container, key)
+
+    def _call(self, step: Step, operands: list[Any]) -> bool:
+        function, *args = operands
+        if function is warnings.warn:  # As by default, it shows once, and again when the filters change.
+            self.guards.ask(_warning_filters, (), "the filters for warnings")
+        if step.action is Action.CALL_UNPACKED:
+            self.reads.use(args[0], deep=False)
+            given = list(args[0]) if isinstance(args[0], tuple | list) else []
+            return self.calls.call(function, given, dict(*args[1:])) or not given
+        names = args.pop() if step.detail is None else step.detail
+        count = len(args) - len(names)
+        return self.calls.call(function, args[:count], dict(zip(names, args[count:], strict=True)))
+
+
+class _Frame:
+    """The trace function of one watched frame."""
+
+    __slots__ = ("by_user", "hands_over", "runs_late", "steps", "watch")
+
+    def __init__(self, watch: Watch, steps: dict[int, Step], by_user: bool, runs_late: bool) -> None:
+        self.watch, self.steps, self.by_user, self.runs_late = watch, steps, by_user, runs_late
+        self.hands_over = False
+
+    def __call__(self, frame: FrameType, event: str, argument: Any) -> "_Frame":
+        if event == "opcode":
+            step = self.steps.get(frame.f_lasti)
+            if step is not None:
+                watch = self.watch
+                watch.calls.by_user, watch.reads.only_code = self.by_user, self.runs_late
+                if self.by_user:
+                    watch.guards.site = (frame.f_code, frame.f_lasti)
+                self.hands_over = watch.observe(frame, watch.step, frame, step)
+        elif event == "return" and argument is not None and frame.f_back is not None:
+            caller = frame.f_back.f_trace
+            if type(caller) is _Frame and caller.hands_over:
+                self.watch.observe(frame, self.watch.reads.use, argument)
+        return self

@@ -92,6 +92,7 @@ class Call:
 
     def __init__(self, compiled: Compiled, session: "Session", sizes: dict[str, int], module: str) -> None:
         self.compiled, self.session, self.sizes = compiled, session, sizes
+        self.module = module
         self.where = f"of {module}" if module else "of the model"
         self.borrowed = {name: session.borrow(name) for name in compiled.borrowed}
         self.rerun: Rerun | None = None
@@ -176,6 +177,7 @@ class Call:
                 f"A tensor that the backward {self.where} needs, {variant.saved_types[min(edited)]}, has been modified "
                 "by an inplace operation. Change a clone of the output, input or buffer, or change it after backward."
             )
+        self.compiled.trace.check_before_backward(self.module)
         for bucket, slots in variant.program(Phase.BACKWARD).slots_read.items():
             self._check_unchanged(bucket, slots)
         self._check_named(name for name in variant.borrowed[Phase.BACKWARD] if name not in self.borrowed)

@@ -8,7 +8,6 @@ import torch
 from zfx import torch_private
 from zfx.capture.snapshot import Snapshot
 from zfx.capture.trees import map_tensors
-from zfx.capture.untraceable import is_user_file
 from zfx.errors import ZfxError
 from zfx.runtime.loss_scale import LossScaler
 
@@ -63,11 +62,7 @@ class Border:
     def watch(self, module: torch.nn.Module) -> None:
         """Eager code may leave a tensor in the model's state, and the loss may be taken from there."""
         if self._snapshot is None and torch.is_grad_enabled():
-            self._snapshot = Snapshot()
-            self._snapshot.add_module(module, "")
-            for function in list(self._snapshot.functions):
-                if is_user_file(function.__code__.co_filename):
-                    self._snapshot.add_globals(function.__code__, function.__globals__)
+            self._snapshot = Snapshot(module)
 
     def leave(self, result: Any, call: Any) -> Any:
         """Results leave in fp32, so that a loss computed outside can't underflow before it is scaled."""

@@ -1,9 +1,11 @@
 """Calls a model without data. What can be traced is; the rest runs on the meta device, on made-up values."""
 
 import contextlib
+import random
 from collections.abc import Iterator
 from typing import Any
 
+import numpy
 import torch
 from torch.fx.node import map_aggregate
 
@@ -70,9 +72,9 @@ class DryRun:
             root = next((entry for entry in interception.entries if entry.module is self.model), None)
             if root is None or root.name:
                 raise OptionError("This module is a part of a compiled model: plan the whole model.")
-            snapshot = Snapshot()
-            snapshot.add_module(self.model, "")
-            undo.callback(snapshot.roll_back)
+            undo.callback(Snapshot(self.model).roll_back)
+            undo.callback(random.setstate, random.getstate())
+            undo.callback(numpy.random.set_state, numpy.random.get_state())
             with interception.handled_by(self):
                 yield root
 

@@ -1,0 +1,219 @@
+"""What a call in traced code depends on. A Python function is watched as it runs, so this is about all the others."""
+
+import _thread
+import contextvars
+import functools
+import re
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from zfx import torch_private
+from zfx.capture import natives
+from zfx.capture.guards import ABSENT, outcome
+from zfx.capture.interception import Entry, Interception
+from zfx.capture.kinds import MEMOIZED, SCALARS, Kind, kind_of, native_base
+from zfx.capture.leaks import holds_fakes
+from zfx.capture.natives import Native
+from zfx.capture.reads import Reads
+from zfx.capture.tensor_uses import TensorUses, is_tensor, refuse_tensors_in_lists
+from zfx.capture.trees import SYMBOLIC
+from zfx.capture.untraceable import Untraceable
+
+READS_ATTRIBUTES = re.compile(r"\{[^{}:]*[.\[]")  # in a format string
+# These methods of containers don't look inside what they store or give.
+CHANGE_ONLY = ("append", "appendleft", "insert", "pop", "popleft", "popitem", "setdefault", "clear", "__setitem__")
+READ_MORE = ("__getattribute__", "__setattr__", "__delattr__", "__call__", "__reduce_ex__", "__getstate__")
+LOOKUPS = ("get", "__getitem__", "__contains__")
+
+
+class Calls:
+    def __init__(self, reads: Reads, tensors: TensorUses, interception: Interception) -> None:
+        self.reads, self.tensors, self.interception = reads, tensors, interception
+        self.by_user = False
+        """Whether the running instruction is the user's, rather than torch's or the standard library's."""
+        reads.require_pure = self._require_pure
+
+    # What is done by instructions as well as by built-in functions.
+
+    def attribute(self, owner: Any, name: str) -> None:
+        if is_tensor(owner):
+            self.tensors.attribute(owner, name)
+        else:
+            self.reads.attribute(owner, name)
+
+    def set_attribute(self, owner: Any, name: str) -> None:
+        if is_tensor(owner):
+            self.tensors.set_attribute(owner, name)
+        else:
+            self.reads.attribute(owner, name, writes=True)
+
+    # Calls.
+
+    def call(self, function: Any, args: list[Any], keywords: dict[str, Any]) -> bool:
+        """Gives whether C code may go on to look into what Python callbacks give it."""
+        cls = type(function)
+        if cls is types.FunctionType:
+            return False
+        if cls is types.MethodType:
+            return self.call(function.__func__, [function.__self__, *args], keywords)
+        if cls is functools.partial:
+            self.reads.use(function.keywords, deep=False)
+            return self.call(function.func, [*function.args, *args], function.keywords | keywords)
+        if cls is Entry and function.interception is not self.interception:
+            raise Untraceable("calls another compiled model")
+        if cls is MEMOIZED:
+            return self._memoized(function, args, keywords)
+        if isinstance(function, torch_private.OP_CLASSES):
+            self.tensors.op(function)
+        kind = kind_of(cls)
+        if kind is Kind.NATIVE_FUNCTION:
+            return self._native(function, args, keywords)
+        method = self.reads.class_attribute(self.reads.class_of(function), "__call__")
+        if kind is Kind.OPAQUE and type(method) is not types.FunctionType:
+            raise natives.refusal(natives.describe(function))
+        if method is ABSENT or cls is torch.jit.ScriptFunction:
+            return False
+        return self.call(method, [function, *args], keywords) if type(method) is not staticmethod else False
+
+    def _native(self, function: Any, args: list[Any], keywords: dict[str, Any]) -> bool:
+        native = natives.describe(function)
+        args = [*native.receiver, *args]
+        if (special := self._special(native, args)) is not None:
+            return bool(special(args, keywords))
+        if natives.is_switch(native):
+            if all(type(arg) in SCALARS for arg in args) and not keywords:
+                self.reads.guards.ask(function, tuple(args), f"torch's {native.name}()")
+            return False
+        if not natives.is_pure(native):
+            raise natives.refusal(native)
+        self.tensors.native_call(native.name, [*args, *keywords.values()])
+        return self._hand_over(args, keywords)
+
+    def _hand_over(self, args: list[Any], keywords: dict[str, Any]) -> bool:
+        for value in (*args, *keywords.values()):
+            self.reads.use(value)
+        return True
+
+    def _require_pure(self, function: Any) -> None:
+        """For one that is passed to C code, which may call it unseen."""
+        if isinstance(function, type):
+            native = Native(native_base(function).__module__, function.__name__, ())
+            is_pure = natives.is_pure_class(function) or issubclass(function, torch.Tensor)
+        else:
+            native = natives.describe(function)
+            is_pure = natives.is_pure(native) and native.name not in READ_MORE
+            is_pure &= native.home is not contextvars.ContextVar
+        if not is_pure:
+            raise natives.refusal(native)
+
+    def _special(self, native: Native, args: list[Any]) -> Callable[[list[Any], dict[str, Any]], Any] | None:
+        """A function that reads more than its arguments' contents, or less."""
+        reads, home, name = self.reads, native.home, native.name
+        is_builtin, is_method = home == "builtins", not isinstance(home, str) and bool(args)
+        if (is_builtin and name in ("getattr", "hasattr")) or (is_method and name == "__getattribute__"):
+            return lambda args, _: self.attribute(*args[:2])
+        if (is_builtin and name in ("setattr", "delattr")) or (is_method and name in ("__setattr__", "__delattr__")):
+            return lambda args, _: self.set_attribute(*args[:2])
+        if is_builtin and args:
+            return {
+                "vars": lambda args, _: self.attribute(args[0], "__dict__"),
+                "len": lambda args, _: reads.length(args[0]),
+                "next": lambda args, _: reads.use(args[0], deep=False) or True,
+                "isinstance": self._isinstance,
+                **dict.fromkeys(("issubclass", "callable", "id", "__build_class__"), lambda args, _: None),
+            }.get(name)
+        if not is_method:
+            return None
+        if name == "__call__":
+            return self._call_slot(home)
+        if name in ("__reduce_ex__", "__reduce__", "__getstate__"):
+            return lambda args, _: reads.all_attributes(args[0])
+        if name == "__new__":
+            return lambda args, keywords: self._new(args[1] if args[1:] else args[0], args[2:], keywords)
+        if home is contextvars.ContextVar and name in ("get", "set", "reset"):
+            return lambda args, _: reads.variable(args[0]) and None
+        if home is _thread.LockType and name in ("acquire", "release"):
+            raise Untraceable("waits for another thread, or wakes one")
+        if home is str and name in ("format", "format_map") and READS_ATTRIBUTES.search(args[0]):
+            raise Untraceable("formats an object's attributes")
+        if kind_of(home) is Kind.DICT and name in LOOKUPS and args[1:]:
+            return lambda args, _: reads.lookup(*args[:2])
+        if kind_of(home) in (Kind.DICT, Kind.COLLECTION) and name not in ("fromkeys", "__class_getitem__"):
+            return lambda args, keywords: self._container_method(name, args, keywords)
+        return None
+
+    def _container_method(self, name: str, args: list[Any], keywords: dict[str, Any]) -> bool:
+        self.reads.change(args[0])
+        return name not in CHANGE_ONLY and self._hand_over(args, keywords)
+
+    def _call_slot(self, home: type) -> Callable[[list[Any], dict[str, Any]], Any] | None:
+        if issubclass(home, type):
+            return lambda args, keywords: self._construct(args[0], args[1:], keywords)
+        if home is weakref.ref:
+            return lambda args, _: self.reads.referent(args[0]) if id(args[0]) in self.reads.old else None
+        if home is functools.partial:
+            return lambda args, keywords: self.call(args[0].func, [*args[0].args, *args[1:]], keywords)
+        if kind_of(home) in (Kind.FUNCTION, Kind.NATIVE_FUNCTION) or home in (types.MethodType, MEMOIZED):
+            return lambda args, keywords: self.call(args[0], args[1:], keywords)
+        return None
+
+    def _construct(self, cls: type, args: list[Any], keywords: dict[str, Any]) -> bool:
+        if cls is type and len(args) == 1:
+            if self.by_user and type(args[0]) in SYMBOLIC:
+                raise Untraceable("asks for the type of a size that varies")
+            self.reads.class_of(args[0])
+            return False
+        if cls is bool and args:
+            self.reads.length(args[0])
+        if cls in (super, bool):
+            return False
+        for name in ("__new__", "__init__"):
+            self.reads.class_attribute(cls, name)
+        return self._new(cls, args, keywords)
+
+    def _new(self, cls: type, args: list[Any], keywords: dict[str, Any]) -> bool:
+        if not natives.is_pure_class(cls):
+            raise natives.refusal(Native(native_base(cls).__module__, cls.__name__, ()))
+        if natives.makes_tensors(cls):
+            refuse_tensors_in_lists(args)
+        only_refers = native_base(cls) in (object, weakref.ref, functools.partial, types.MethodType)
+        return not only_refers and self._hand_over(args, keywords)
+
+    def _isinstance(self, args: list[Any], keywords: dict[str, Any]) -> None:
+        value, classes = args
+        self.reads.class_of(value)
+        is_size = self.by_user and isinstance(value, SYMBOLIC)
+        if is_size and isinstance(torch_private.example_of(value), classes) and not isinstance(value, classes):
+            raise Untraceable("asks for the type of a size that varies")
+
+    def _memoized(self, function: Any, args: list[Any], keywords: dict[str, Any]) -> bool:
+        """A function under `lru_cache` runs once, so it runs here on real tensors, and its result is guarded."""
+        reads, given = self.reads, (*args, *keywords.values())
+        if id(function) not in reads.old or outcome(hash, given) is TypeError:
+            return False
+        if not self._outlives_the_call(given):
+            raise Untraceable(f"passes {function.__name__}, which has a cache, an object that it has just made")
+        generator = torch.default_generator
+        with torch_private.without_dispatch_modes():
+            before = generator.get_state()
+            result = outcome(functools.partial(function, *args, **keywords))
+            drew = not torch.equal(before, generator.get_state())
+        if drew or holds_fakes(result, reads.old):
+            function.cache_clear()
+            raise Untraceable(f"fills the cache of {function.__name__}", may_pass=True)
+        reads.know(result, f"{function.__name__}()")
+        reads.guards.ask(_with_keywords, (function, tuple(args), tuple(keywords.items())), f"{function.__name__}()")
+        return False
+
+    def _outlives_the_call(self, value: Any) -> bool:
+        if type(value) in (tuple, torch.Size, frozenset):
+            return all(map(self._outlives_the_call, value))
+        return not is_tensor(value) and (kind_of(type(value)) is Kind.VALUE or self.reads.is_old(value))
+
+
+def _with_keywords(function: Any, args: tuple, keywords: tuple[tuple[str, Any], ...]) -> Any:
+    return function(*args, **dict(keywords))

@@ -1,0 +1,105 @@
+"""What traced code may do with a tensor without going through the dispatcher, where the recorder would see it."""
+
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from zfx import torch_private
+from zfx.capture.guards import ABSENT
+from zfx.capture.reads import Reads
+from zfx.capture.untraceable import Untraceable
+from zfx.torch_private import FakeTensor
+
+HISTORY = ("grad_fn", "is_leaf", "retains_grad", "output_nr", "_base", "_version")
+"""These are right only for a tensor that the trace computed."""
+TRUE_OF_ANY_FAKE = ("shape", "ndim", "dtype", "device", "layout", "requires_grad", "nbytes", "itemsize", "name")
+GIVE_VIEWS = ("T", "H", "mT", "mH", "real", "imag", "data")
+COPY_FROM_LISTS = ("tensor", "as_tensor", "asarray", "new_tensor", "new")
+
+
+def description(tensor: torch.Tensor) -> tuple[Any, ...]:
+    strides = tensor.stride() if tensor.layout is torch.strided and not tensor.is_nested else None
+    return strides and tuple(tensor.shape), strides, tensor.dtype, tensor.device, tensor.requires_grad
+
+
+def is_tensor(value: Any) -> bool:
+    return issubclass(type(value), torch.Tensor)
+
+
+def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if is_tensor(value):
+        yield value
+    elif issubclass(type(value), list | tuple):
+        for item in value:
+            yield from _tensors_in(item)
+
+
+def refuse_tensors_in_lists(values: Any) -> None:
+    """torch copies those without the dispatcher."""
+    if any(next(_tensors_in(value), None) is not None for value in values if not is_tensor(value)):
+        raise Untraceable("reads the values of tensors in a list")
+
+
+class TensorUses:
+    def __init__(self, reads: Reads) -> None:
+        self.reads = reads
+        self.weights: dict[int, torch.Tensor] = {}
+        """The parameter that each stand-in stands for, by its `id`."""
+        self.inputs: dict[int, torch.Tensor] = {}
+        """The same for the call's tensors."""
+
+    def is_computed(self, tensor: torch.Tensor) -> bool:
+        return type(tensor) is FakeTensor and id(tensor) not in self.weights and id(tensor) not in self.inputs
+
+    def attribute(self, tensor: torch.Tensor, name: str) -> None:
+        found = self.reads.class_attribute(torch.Tensor, name)
+        if type(found) is types.GetSetDescriptorType and name != "__dict__":
+            is_right = name in (*TRUE_OF_ANY_FAKE, *GIVE_VIEWS) or (name[:3] == "is_" and name not in HISTORY)
+            is_right |= (name in HISTORY and self.is_computed(tensor)) or name == "__class__"
+            if not is_right:
+                raise Untraceable(f"reads a tensor's .{name}")
+        elif name == "__dict__" or (id(tensor) in self.inputs and name in vars(self.inputs[id(tensor)])):
+            raise Untraceable("reads a Python attribute of a tensor that it is passed")
+        elif id(tensor) in self.weights:
+            self._lend_attribute(tensor, name)
+        elif id(tensor) in self.reads.old:
+            self.reads.item(vars(tensor), name, self.reads.label(tensor))
+
+    def _lend_attribute(self, stand_in: torch.Tensor, name: str) -> None:
+        parameter = self.weights[id(stand_in)]
+        value = self.reads.item(vars(parameter), name, self.reads.label(parameter)).value
+        if value is not ABSENT:
+            vars(stand_in)[name] = value
+
+    def set_attribute(self, tensor: torch.Tensor, name: str) -> None:
+        if name != "requires_grad" or type(tensor) is not FakeTensor:
+            raise Untraceable(f"assigns to a tensor's .{name}")
+
+    def index(self, index: Any) -> None:
+        refuse_tensors_in_lists(index if type(index) is tuple else [index])
+
+    def native_call(self, name: str, args: list[Any]) -> None:
+        if name in COPY_FROM_LISTS:
+            refuse_tensors_in_lists(args)
+        elif name in ("__getitem__", "__setitem__") and args[1:] and is_tensor(args[0]):
+            self.index(args[1])
+        elif name in ("requires_grad_", "set_state") and any(is_tensor(a) and id(a) in self.reads.old for a in args):
+            raise Untraceable(f"calls {name}() with a tensor from outside the call")
+
+    def identity(self, first: Any, second: Any) -> None:
+        """A fake is never the tensor that it stands for."""
+        for fake, other in ((first, second), (second, first)):
+            stands_in = id(fake) in self.weights or id(fake) in self.inputs
+            if stands_in and is_tensor(other) and id(other) in self.reads.old:
+                raise Untraceable("asks whether a tensor is one that it kept")
+
+    def inspected(self, operands: list[Any]) -> None:
+        """For what is compared, looked up or asked its name."""
+        if any(operand is FakeTensor for operand in operands):
+            raise Untraceable("depends on the exact type of a tensor")
+
+    def op(self, op: Any) -> None:
+        if torch_private.runs_before_dispatch_modes(op):
+            raise Untraceable(f"calls {op}, whose kernel may take a tensor's memory")
