@@ -124,6 +124,7 @@ class Agreement:
         """Whether the ranks have asked for different things since they last met."""
         self.fault: str | None = None
         """Why this rank has left the others for good."""
+        self.rounds = 0
         self._models = 0
         self._rounds = Rounds(group, len(Request._fields) + 1) if group is not None else None
 
@@ -159,6 +160,7 @@ class Agreement:
     def _round(self, request: Request, last: bool, doing: str, timeout: timedelta) -> tuple[list[Request], bool]:
         """Every rank's request, and whether each is the last of its span."""
         assert self._rounds is not None
+        self.rounds += 1
         with self._talking(doing):
             rows = self._rounds.run((*request, last), timeout)
         return [Request(*row[:-1]) for row in rows], all(row[-1] for row in rows)
