@@ -1,7 +1,8 @@
-"""Makes an edit of a sharded weight mean what it does on one process.
+"""Makes an op on a sharded weight mean what it does on one process.
 
 A DTensor alone would draw the same random numbers for each rank's rows, edit a temporary when it is indexed, and refuse
-a whole tensor as an operand. Such an op runs here on the whole weight instead, and rank 0's result is kept.
+a whole tensor as an operand. Such an op runs here on whole tensors instead. A read takes them from their mirrors if it
+can, so that one rank may do it alone. An edit gathers them, and rank 0's result is kept.
 """
 
 import functools
@@ -13,183 +14,179 @@ from torch.distributed.tensor import DTensor
 
 from zfx import torch_private
 from zfx.errors import ZfxError
-from zfx.runtime.whole import gather_whole, is_sharded, mark_edited, scatter_whole
-from zfx.runtime.world import join_world
-
-IN_PLACE_OPERATORS = {
-    f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "div", "floordiv", "mod", "pow", "and", "or", "xor")
-} | {"__setitem__"}
-LEAVES_VALUES_ALONE = {"requires_grad_", "detach_", "share_memory_"}
-VIEWS_WITHOUT_SCHEMA = {"__getitem__", "__iter__", "T", "mT", "H", "mH"}
-READ_VALUES = {"item", "__float__", "__int__", "__bool__", "__format__"}
-CONVERSIONS = {"to", "contiguous", "pin_memory"}
-FACTORIES = {"new_empty", "new_zeros", "new_ones", "new_full", "new_tensor"}
-RANDOM_FACTORIES = {"rand_like", "randn_like", "randint_like"}
-DESCRIPTIONS = {"size", "dim", "numel", "nelement", "stride", "is_floating_point", "is_complex", "__len__", "__hash__"}
+from zfx.runtime import mirrors, op_names
+from zfx.runtime.mirrors import is_sharded
+from zfx.runtime.op_names import call_with, name_of, tensors_in
+from zfx.runtime.pickling import for_pickle, refuse_other_rows, shared_whole
+from zfx.runtime.recipes import Recipe, attach_recipe, combine, recipe_in
+from zfx.runtime.whole import gather_whole, mark_edited, scatter_whole, world_of
 
 
-class Guarded:
-    """A DTensor whose edits come here."""
+class Leading:
+    """Its torch function goes first, since it may stand for another tensor just now."""
 
     __slots__ = ()
-    world: Any
 
 
-class GuardedShard(Guarded, DTensor):
-    """What `.data` and `.detach()` of a weight give."""
+class Routed:
+    """A tensor whose ops come here."""
 
     __slots__ = ()
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:
-        return _torch_function(func, types, args, kwargs or {})
+        if any(issubclass(kind, Leading) for kind in types):
+            return NotImplemented
+        with torch_private.without_torch_function():
+            return run_as_if_whole(func, args, kwargs or {})
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        return self.clone()
+    def __deepcopy__(self: Any, memo: dict[int, Any]) -> torch.Tensor:
+        return self.detach().clone().requires_grad_(self.requires_grad)
+
+
+class Shard(Routed, DTensor):
+    __slots__ = ()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
+        return for_pickle(self).__reduce_ex__(protocol)
+
+    def full_tensor(self, *, grad_placements: Any = None) -> torch.Tensor:
         with torch_private.without_torch_function():
-            return self.clone().__reduce_ex__(protocol)  # A view would bring its whole bucket.
+            if not is_sharded(self) or self.placements[0].dim:  # type: ignore[attr-defined]
+                return _differentiable(self, self.detach().full_tensor())
+            if mirrors.home_of(self) and mirrors.is_known(self) and not mirrors.is_rounded(self):
+                return _differentiable(self, mirrors.known_whole(self, copy=True))
+            _meet([self], "full_tensor")
+            return _differentiable(self, gather_whole(self, world_of(self)))
 
 
-class Piece(torch.Tensor):
-    """A view of a weight. It holds no memory: each op on it gathers the weight."""
+class GuardedShard(Shard):
+    """What `.data` and `.detach()` of a weight or gradient give. All ranks keep rank 0's edits."""
+
+    __slots__ = ()
+
+
+class Derived(Shard):
+    """Computed from a weight or gradient. A DTensor would give Python this rank's share of a sum as the sum."""
+
+    __slots__ = ()
+
+
+# torch.distributed.checkpoint copies the slots that it finds under this name.
+GuardedShard.__slots__ = Derived.__slots__ = DTensor.__slots__  # type: ignore[assignment]
+
+
+class Unsharded(Routed, torch.Tensor):
+    """What looks whole on each rank."""
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._plain().__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self._plain())
+
+    def _plain(self) -> torch.Tensor:
+        with torch_private.without_torch_function():
+            return _stand_ins([self], "a copy")[id(self)].detach().clone()
+
+    def full_tensor(self) -> torch.Tensor:
+        """As a DTensor's: exact, and all ranks call it."""
+        with torch_private.without_torch_function():
+            return _stand_ins([self], "full_tensor", exact=True)[id(self)].detach()
+
+
+class Whole(Unsharded):
+    """An ordinary tensor that was computed from mirrors."""
+
+    def to_local(self) -> torch.Tensor:
+        return self._plain()
+
+
+class Piece(Unsharded):
+    """A view of a sharded tensor. It holds no memory: each op on it reads the whole."""
 
     weight: Any
     view_of: Callable[[torch.Tensor], torch.Tensor]
+    is_exact: bool
 
     @staticmethod
-    def of(weight: Any, view_of: Callable[[torch.Tensor], torch.Tensor], like: torch.Tensor) -> "Piece":
-        piece = torch_private.make_wrapper(Piece, like, weight.world.device.torch_device)
-        piece.weight, piece.view_of = weight, view_of
+    def of(weight: Any, view_of: Callable[[torch.Tensor], torch.Tensor], like: torch.Tensor, is_exact: bool) -> "Piece":
+        piece = torch_private.make_wrapper(Piece, like, weight.device)
+        piece.weight, piece.view_of, piece.is_exact = weight, view_of, is_exact
         return piece
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:
-        return _torch_function(func, types, args, kwargs or {})
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:  # type: ignore[override]
         raise ZfxError(f"{func} can't take a view of a sharded weight: clone the view, or use zfx.gathered.")
 
 
-def _torch_function(func: Any, types: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-    if any(issubclass(kind, Guarded) and not issubclass(kind, GuardedShard) for kind in types):
-        return NotImplemented  # A master goes first, since it may stand for another tensor just now.
-    with torch_private.without_torch_function():
-        return run_as_if_whole(func, args, kwargs)
-
-
 def run_as_if_whole(func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     """Runs any torch function. Torch functions of subclasses must be off."""
-    tensors = _tensors_in((*args, *kwargs.values()))
-    if not any(map(_is_ours, tensors)):
+    tensors, name = tensors_in((*args, *kwargs.values())), name_of(func)
+    first = args[0] if args else next(iter(kwargs.values()), None)
+    if name in op_names.ALIASES and isinstance(first, Shard | Piece):
+        return first if isinstance(first, Piece) else _alias(first)
+    if not any(isinstance(t, Routed) for t in tensors) or op_names.ignores_values(func, name):
         return func(*args, **kwargs)
-    name, first = _name_of(func), args[0] if args else next(iter(kwargs.values()))
-    has_piece = any(isinstance(tensor, Piece) for tensor in tensors)
-    written = kwargs.get("out", first if is_in_place(name) or kwargs.get("inplace") else None)
-    if targets := [tensor for tensor in _tensors_in([written]) if _is_ours(tensor)]:
-        is_local = all(isinstance(t, DTensor) or (t.dim() == 0 and name != "copy_") for t in tensors)
-        if name.startswith("_amp_foreach_") or (is_local and not has_piece and _is_elementwise(name)):
-            for target in targets if "_foreach_" in name else ():
-                mark_edited(target)  # These bump no DTensor's version.
+    if op_names.is_collective(func):  # It writes behind autograd's back.
+        return func(*args, **kwargs)
+    if name == "to" or name.endswith("_as"):  # These take nothing but the shape or type of their second tensor.
+        if not isinstance(first, Routed):
             return func(*args, **kwargs)
-        return _on_wholes(func, args, kwargs, targets)
-    if _is_ours(first) and args:
-        if name in FACTORIES:
+        tensors = [first]
+    written = op_names.written_by(name, args, kwargs)
+    if targets := [tensor for tensor in written if isinstance(tensor, Shard | Piece)]:
+        return _edit(func, args, kwargs, tensors, targets)
+    if isinstance(first, Shard | Piece) and args:
+        if name in op_names.FACTORIES:
+            if name == "new_empty" and "device" in kwargs and args[1:] == (first.shape,) and isinstance(first, Shard):
+                return func(*args, **kwargs)  # torch.distributed.checkpoint stages a shard so.
             return func(torch.empty(0, dtype=first.dtype, device=first.device), *args[1:], **kwargs)
-        if isinstance(first, Piece):
-            if name in ("detach", "data"):
-                return first
-            if name in DESCRIPTIONS or (func.__name__ == "__get__" and name not in VIEWS_WITHOUT_SCHEMA):
-                return func(*args, **kwargs)
-        elif name in ("detach", "data", "empty_like"):
-            return _guard(first.detach() if name == "data" else func(*args, **kwargs), first.world)
-        elif name in RANDOM_FACTORIES:
+        if name in op_names.POINTERS:
+            # That a shard has no address is how torch knows it. It gets one when a writer asks for its storage.
+            has_memory = name != "data_ptr" or "pinned" in mirrors.notes(_parts_of(first)[0])
+            return func(_pinned(first), *args[1:], **kwargs) if has_memory else 0
+        if name in op_names.RANDOM_FACTORIES and isinstance(first, GuardedShard):
             return _random_like(func, args, kwargs)
-        if _may_be_view(name) and not (first.requires_grad and torch.is_grad_enabled()):
+        if op_names.may_be_view(name) and not _needs_gradient(first) and _is_by_rows(_parts_of(first)[0]):
             return _view(func, args, kwargs)
-    return _on_wholes(func, args, kwargs, []) if has_piece else _derived(func(*args, **kwargs))
+    if written or name in op_names.TO_PYTHON or not _suits_dtensor(name, tensors):
+        return _read(func, args, kwargs)
+    is_mirrored = any(map(mirrors.has_room, tensors)) and all(map(mirrors.is_known, tensors))
+    # Of other ops, DTensor gets few right if rows are split unevenly.
+    gathers = name not in op_names.SUMS and any(map(is_sharded, tensors))
+    if (is_mirrored or gathers) and not op_names.is_elementwise(name):
+        return _read(func, args, kwargs)
+    return _on_rows(func, args, kwargs, tensors, is_mirrored)
 
 
-class Derived(DTensor):
-    """Computed from a weight or gradient. A DTensor would give Python this rank's share of a sum as the sum."""
-
-    __slots__ = ()
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:
-        if any(kind is not Derived and issubclass(kind, Guarded | Piece) for kind in types):
-            return NotImplemented
-        with torch_private.without_torch_function():
-            if _name_of(func) in READ_VALUES:
-                if not args[0].placements[0].is_replicate():
-                    world = join_world(args[0].device_mesh, args[0].device)[0]
-                    world.agreement.together("reading a value that is computed from sharded weights or gradients")
-                return func(args[0].detach().full_tensor(), *args[1:], **(kwargs or {}))
-            return _derived(func(*args, **(kwargs or {})))
+def _suits_dtensor(name: str, tensors: list[Any]) -> bool:
+    """Whether the operands are DTensors, or plain scalars that mean the same on all ranks."""
+    if not any(isinstance(tensor, DTensor) for tensor in tensors):
+        return False
+    if name not in op_names.COPIES | op_names.FILLS and any(map(_needs_gradient, tensors)):
+        return False  # A rank's gradient is its own, where a DTensor's is that of all ranks.
+    scalars = [tensor for tensor in tensors if not isinstance(tensor, DTensor)]
+    return not scalars or (op_names.is_elementwise(name) and all(map(_is_exact_scalar, scalars)))
 
 
-def _derived(result: Any) -> Any:
-    if type(result) is DTensor:
-        result.__class__ = Derived
-    return result
+def _is_exact_scalar(tensor: torch.Tensor) -> bool:
+    return tensor.dim() == 0 and not isinstance(tensor, Piece) and recipe_in(tensor) is None
 
 
-def _is_ours(value: Any) -> bool:
-    return isinstance(value, Piece) or (isinstance(value, Guarded) and value.world is not None)
+def _needs_gradient(tensor: torch.Tensor) -> bool:
+    return tensor.requires_grad and torch.is_grad_enabled()
 
 
-def _tensors_in(values: Any) -> list[Any]:
-    flat = (item for value in values for item in (value if type(value) in (list, tuple) else (value,)))
-    return [item for item in flat if isinstance(item, torch.Tensor)]
+def _is_by_rows(tensor: Any) -> bool:
+    return tensor.placements[0].is_replicate() or tensor.placements[0].is_shard(0)
 
 
-def _name_of(func: Any) -> str:
-    name = getattr(func, "__name__", "")
-    return func.__self__.__name__ if name == "__get__" and hasattr(func.__self__, "__name__") else name.split(".")[0]
-
-
-def is_in_place(name: str) -> bool:
-    return name in IN_PLACE_OPERATORS or (name[-1:] == "_" and name[-2:] != "__" and name not in LEAVES_VALUES_ALONE)
-
-
-def _overloads(name: str) -> list[Any]:
-    packet: Any = None if name.startswith("__") else getattr(torch.ops.aten, name, None)
-    return [getattr(packet, overload) for overload in packet.overloads()] if hasattr(packet, "overloads") else []
-
-
-@functools.cache
-def _is_random(name: str) -> bool:
-    return any(torch.Tag.nondeterministic_seeded in op.tags for op in _overloads(name))
-
-
-@functools.cache
-def _is_elementwise(name: str) -> bool:
-    if name in ("copy_", "zero_", "fill_") or name.startswith(("_foreach_", "_fused_")):
-        return True
-    return any(torch.Tag.pointwise in op.tags for op in _overloads(name)) and not _is_random(name)
-
-
-@functools.cache
-def _may_be_view(name: str) -> bool:
-    return name in VIEWS_WITHOUT_SCHEMA or (name not in CONVERSIONS and any(op.is_view for op in _overloads(name)))
-
-
-def _guard(tensor: Any, world: Any) -> Any:
-    if type(tensor) is DTensor:
-        tensor.__class__ = GuardedShard
-        vars(tensor)["world"] = world
-    return tensor
-
-
-def _random_like(func: Any, args: tuple, kwargs: dict[str, Any]) -> torch.Tensor:
-    like, world = args[0], args[0].world
-    world.agreement.together(f"{func.__name__} of a weight")
-    whole = func(torch.empty(like.shape, dtype=like.dtype, device=world.device.torch_device), *args[1:], **kwargs)
-    result = torch.zeros_like(like, dtype=whole.dtype)
-    scatter_whole(whole, result, world)
-    return result
+def _alias(tensor: Shard) -> Shard:
+    alias = tensor.detach()
+    alias.__class__ = Derived if isinstance(tensor, Derived) else GuardedShard
+    mirrors.note(alias, source=mirrors.source_of(tensor))
+    return alias
 
 
 def _parts_of(tensor: Any) -> tuple[Any, Callable[[torch.Tensor], torch.Tensor]]:
@@ -204,62 +201,248 @@ def _view(func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     try:
         views = func(view_of(base), *rest, **kwargs)
     except RuntimeError:  # The result depends on values, as with a mask, so it is a copy.
-        return _on_wholes(func, args, kwargs, [])
+        return _read(func, args, kwargs)
     several = isinstance(views, list | tuple)
-    if any(torch_private.storage_id(view) != torch_private.storage_id(base) for view in _tensors_in([views])):
-        return _on_wholes(func, args, kwargs, [])
+    if any(torch_private.storage_id(view) != torch_private.storage_id(base) for view in tensors_in([views])):
+        return _read(func, args, kwargs)
 
     def replay(index: int, whole: torch.Tensor) -> torch.Tensor:
         result = func(view_of(whole), *rest, **kwargs)
         return result[index] if several else result
 
-    pieces = [Piece.of(weight, functools.partial(replay, i), view) for i, view in enumerate(_tensors_in([views]))]
+    is_exact = isinstance(args[0], Piece) and args[0].is_exact
+    pieces = [Piece.of(weight, functools.partial(replay, i), v, is_exact) for i, v in enumerate(tensors_in([views]))]
     return tuple(pieces) if several else pieces[0]
 
 
-def _on_wholes(func: Any, args: tuple, kwargs: dict[str, Any], targets: list[Any]) -> Any:
-    name, tensors = _name_of(func), _tensors_in((*args, *kwargs.values()))
-    weights = {id(weight): weight for weight, _ in map(_parts_of, filter(_is_ours, tensors))}
-    edited = {id(weight): weight for weight, _ in map(_parts_of, targets)}
-    world = next(iter(weights.values())).world
-    doing = f"{name} on a weight of shape {tuple(next(iter(weights.values())).shape)}"
-    if edited or any(map(is_sharded, weights.values())):
-        world.agreement.together(doing)
-    if name == "copy_" and len(weights) == 1 and targets and not any(isinstance(t, Piece) for t in tensors):
-        device = world.device.torch_device
-        wholes = {key: torch.empty(w.shape, dtype=w.dtype, device=device) for key, w in weights.items()}
-    else:
-        wholes = {key: gather_whole(weight, world) for key, weight in weights.items()}
-    stand_ins = {}
+def _pinned(tensor: Any) -> torch.Tensor:
+    """A copy whose memory lasts as long as the tensor, for writers such as safetensors."""
+    weight, view_of = _parts_of(tensor)
+    if mirrors.source_of(weight) is weight and mirrors.home_of(weight) is not None:
+        return tensor  # A parameter would keep the copy for good.
+    stamp, whole = mirrors.notes(weight).get("pinned", (None, None))
+    if stamp != mirrors.stamp_of(weight):
+        whole = shared_whole(weight, weight.device)
+        mirrors.note(weight, pinned=(mirrors.stamp_of(weight), whole))
+    return view_of(whole)
+
+
+# Whole tensors in the place of sharded ones.
+
+
+class _Unshard(torch.autograd.Function):
+    """The gradient goes on as this rank's own, until it reaches a parameter and is averaged."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, whole: list[torch.Tensor]) -> torch.Tensor:
+        return whole[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return gradient, None
+
+
+def _differentiable(tensor: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
+    return _Unshard.apply(tensor, [whole]) if _needs_gradient(tensor) else whole
+
+
+def _meet(shards: list[Any], name: str) -> None:
+    what = "a weight" if _is_by_rows(shards[0]) else "a value that is computed from sharded weights or gradients"
+    doing = f"reading {what}" if name in op_names.TO_PYTHON else f"{name} on {what}"
+    world_of(shards[0]).agreement.together(f"{doing} of shape {tuple(shards[0].shape)}")
+
+
+def _gathered(tensor: Any) -> torch.Tensor:
+    if isinstance(tensor, Shard) and _is_by_rows(tensor):
+        return gather_whole(tensor, world_of(tensor)).to(tensor.device)
+    return tensor.detach().full_tensor()
+
+
+def _stand_ins(tensors: list[Any], name: str, exact: bool = False) -> dict[int, torch.Tensor]:
+    """Plain tensors for those that aren't, by their ids. Unless they must be `exact`, mirrors will do."""
+    parts = {}
+    for tensor in tensors:
+        if exact and (recipe := recipe_in(tensor)) is not None and not isinstance(tensor, DTensor):
+            parts[id(tensor)] = recipe.weight, recipe.compute
+        elif isinstance(tensor, DTensor | Piece):
+            parts[id(tensor)] = _parts_of(tensor)
+    exact |= any(isinstance(tensor, Piece) and tensor.is_exact for tensor in tensors)
+    shards = {id(mirrors.source_of(shard)): shard for shard, _ in parts.values()}
+    # Unless all ranks are known to be here, they must agree on what to gather.
+    missing = {k: t for k, t in shards.items() if not mirrors.is_known(t) or (exact and is_sharded(t))}
+    if ours := [tensor for tensor in missing.values() if isinstance(tensor, Shard)]:
+        _meet(ours, name)
+    wholes = {key: _gathered(t) if key in missing else mirrors.known_whole(t) for key, t in shards.items()}
+    return {key: compute(wholes[id(mirrors.source_of(shard))]) for key, (shard, compute) in parts.items()}
+
+
+def _recipe(func: Any, args: tuple, kwargs: dict[str, Any], tensors: list[Any]) -> Recipe | None:
+    recipes, others = {}, {}
     for tensor in tensors:
         weight, view_of = _parts_of(tensor)
-        if id(weight) in wholes:
-            # Autograd then refuses the edits that it would refuse on a plain parameter.
-            needs_grad = id(weight) in edited and tensor.requires_grad
-            stand_ins[id(tensor)] = view_of(wholes[id(weight)]).detach().requires_grad_(needs_grad)
-        elif isinstance(tensor, DTensor):
-            stand_ins[id(tensor)] = tensor.full_tensor()
+        if mirrors.is_rounded(weight) and mirrors.is_known(weight):
+            recipes[id(tensor)] = Recipe.reading(weight, view_of)
+        elif (recipe := recipe_in(tensor)) is not None:
+            recipes[id(tensor)] = recipe
+        elif type(tensor) in (torch.Tensor, torch.nn.Parameter, Whole) and not _needs_gradient(tensor):
+            others[id(tensor)] = tensor
+        else:
+            return None
+    is_exact = any(isinstance(tensor, Piece) and tensor.is_exact for tensor in tensors)
+    return None if is_exact or op_names.is_random(name_of(func)) else combine(func, args, kwargs, recipes, others)
 
-    def whole_of(value: Any) -> Any:
-        return type(value)(map(whole_of, value)) if type(value) in (list, tuple) else stand_ins.get(id(value), value)
 
-    call = functools.partial(func, *whole_of(args), **{key: whole_of(value) for key, value in kwargs.items()})
-    if not edited:
-        return call()
-    with world.all_or_none(doing):
-        places = [_place_of(stand_ins[id(target)]) for target in targets]
-        result = call()
-        if places != [_place_of(stand_ins[id(target)]) for target in targets]:
+# Reads.
+
+
+def _read(func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    name, tensors = name_of(func), tensors_in((*args, *kwargs.values()))
+    recipe, stand_ins = _recipe(func, args, kwargs, tensors), _stand_ins(tensors, name)
+    plain = [tensor for tensor in tensors if not isinstance(tensor, DTensor | Unsharded)]
+    for tensor in tensors:
+        if id(tensor) in stand_ins:
+            # An offloaded weight is on the host, though the model is on the device.
+            place = next((other for other in plain if other.dim() and mirrors.home_of(_parts_of(tensor)[0])), tensor)
+            whole = stand_ins[id(tensor)].to(place.device, copy=name in ("numpy", "__array__") or tensor.requires_grad)
+            stand_ins[id(tensor)] = _differentiable(tensor, whole)
+    before = [mirrors.version_of(whole) for whole in stand_ins.values()]
+    result = call_with(stand_ins, func, args, kwargs)
+    if before != [mirrors.version_of(whole) for whole in stand_ins.values()]:
+        raise ZfxError(f"{name} changes a sharded weight as it reads it: call it inside zfx.gathered.")
+    if any(result is tensor for tensor in tensors):
+        if isinstance(result, Whole) and op_names.is_in_place(name):
+            attach_recipe(result, recipe)
+        return result
+    borrowed = {torch_private.storage_id(whole) for whole in stand_ins.values()}
+    could_be_dtensor = not plain and not any(isinstance(tensor, Piece) for tensor in tensors)
+
+    def own(tensor: Any, recipe: Recipe | None) -> Any:
+        if type(tensor) is not torch.Tensor or tensor.requires_grad or tensor.layout is not torch.strided:
+            return tensor
+        tensor = tensor.clone() if torch_private.storage_id(tensor) in borrowed else tensor
+        if recipe is not None or could_be_dtensor:
+            tensor.__class__ = Whole
+            attach_recipe(tensor, recipe)
+        return tensor
+
+    return type(result)(own(item, None) for item in result) if type(result) in (list, tuple) else own(result, recipe)
+
+
+def _on_rows(func: Any, args: tuple, kwargs: dict[str, Any], tensors: list[Any], is_mirrored: bool) -> Any:
+    """DTensor runs the op. An elementwise one is repeated on the mirrors, which the result then has too."""
+    name, result = name_of(func), func(*args, **kwargs)
+    made = [tensor for tensor in tensors_in([result]) if type(tensor) is DTensor]
+    for tensor in made:
+        tensor.__class__ = GuardedShard if name == "empty_like" else Derived
+        if name in op_names.CONVERSIONS and "pinned" in mirrors.notes(tensors[0]):
+            mirrors.note(tensor, pinned=(None, None))
+    if is_mirrored and any(map(is_sharded, made)):
+        wholes = {id(tensor): mirrors.known_whole(tensor) for tensor in tensors if isinstance(tensor, DTensor)}
+        borrowed = set(map(torch_private.storage_id, wholes.values()))
+        with torch.no_grad():
+            results = tensors_in([call_with(wholes, func, args, kwargs)])
+        for tensor, whole in zip(tensors_in([result]), results, strict=True):
+            mirrors.attach_mirror(tensor, whole.clone() if torch_private.storage_id(whole) in borrowed else whole)
+        if isinstance(result, Derived):
+            attach_recipe(result, _recipe(func, args, kwargs, tensors))
+    return result
+
+
+def _random_like(func: Any, args: tuple, kwargs: dict[str, Any]) -> torch.Tensor:
+    like, world = args[0], world_of(args[0])
+    world.agreement.together(f"{func.__name__} of a weight")
+    whole = func(torch.empty(like.shape, dtype=like.dtype, device=world.device.torch_device), *args[1:], **kwargs)
+    result = run_as_if_whole(torch.zeros_like, (like,), {"dtype": whole.dtype})
+    scatter_whole(whole, result, world)
+    return result
+
+
+# Edits.
+
+
+def _edit(func: Any, args: tuple, kwargs: dict[str, Any], tensors: list[Any], targets: list[Any]) -> Any:
+    name, shards = name_of(func), [_parts_of(target)[0] for target in targets]
+    if name in ("copy_", "_foreach_copy_") and len(args) > 1:
+        sources = zip(tensors_in(args[1:2]), shards, strict=False)
+        refuse_other_rows((f"A tensor of shape {tuple(source.shape)}", source, shard) for source, shard in sources)
+    by_rows = all(isinstance(t, DTensor) or (_is_exact_scalar(t) and name != "copy_") for t in tensors)
+    by_rows = by_rows and op_names.is_elementwise(name)
+    is_mirrored = any(map(mirrors.needs_updates, shards))
+    is_mirrored = is_mirrored and all(mirrors.is_known(_parts_of(tensor)[0]) for tensor in tensors)
+    if name.startswith("_amp_foreach_") or (by_rows and not is_mirrored) or not all(map(_is_by_rows, shards)):
+        for target in targets:
+            mirrors.drop_mirror(target)
+            if "_foreach_" in name:
+                torch.autograd.graph.increment_version(target)  # These bump no DTensor's version.
+        return func(*args, **kwargs)
+    # What a rank computed for itself is its own, as under DDP.
+    if by_rows or all(isinstance(shard, Derived) and mirrors.is_known(shard) for shard in shards):
+        return _edit_alone(func, args, kwargs, tensors, targets)
+    return _edit_together(func, args, kwargs, tensors, targets)
+
+
+class _Edit:
+    """An in-place op, on whole copies of the tensors that it changes."""
+
+    def __init__(self, func: Any, tensors: list[Any], targets: list[Any], copy: Callable[[Any], torch.Tensor]) -> None:
+        self.func, self.targets = func, targets
+        self.shards = {id(mirrors.source_of(shard)): shard for shard, _ in map(_parts_of, targets)}
+        self.wholes = {key: copy(shard) for key, shard in self.shards.items()}
+        self.stand_ins: dict[int, torch.Tensor] = {}
+        for tensor in tensors:
+            shard, view_of = _parts_of(tensor)
+            if (whole := self.wholes.get(id(mirrors.source_of(shard)))) is not None:
+                # Autograd then refuses the edits that it would refuse on a plain parameter.
+                self.stand_ins[id(tensor)] = (
+                    view_of(whole).detach().requires_grad_(tensor.requires_grad and tensor.is_leaf)
+                )
+        self.others = [tensor for tensor in tensors if id(tensor) not in self.stand_ins]
+
+    def run(self, args: tuple, kwargs: dict[str, Any], operands: dict[int, torch.Tensor]) -> Any:
+        def places() -> list[tuple[Any, ...]]:
+            wholes = (self.stand_ins[id(target)] for target in self.targets)
+            return [(whole.shape, whole.stride(), torch_private.storage_id(whole)) for whole in wholes]
+
+        device = next(iter(self.wholes.values())).device
+        operands = {key: tensor.to(device) for key, tensor in operands.items()}
+        before, result = places(), call_with(operands | self.stand_ins, self.func, args, kwargs)
+        if before != places():
+            name = name_of(self.func)
             raise ZfxError(f"{name} would change a compiled weight's shape or memory: do that before zfx.compile.")
-    for key, weight in edited.items():
-        scatter_whole(wholes[key], weight, world)
-        mark_edited(weight)
-    target = next((target for target in targets if stand_ins[id(target)] is result), result)
-    if _is_random(name) and args and isinstance(target, Guarded):
-        # Rejection sampling goes on from this result, and must see it whole.
-        return Piece.of(*_parts_of(target), result)
-    return target
+        if type(result) in (list, tuple) and op_names.is_in_place(name_of(self.func)):
+            return args[0]
+        return next((target for target in self.targets if self.stand_ins[id(target)] is result), result)
 
 
-def _place_of(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return tensor.shape, tensor.stride(), torch_private.storage_id(tensor)
+def _edit_alone(func: Any, args: tuple, kwargs: dict[str, Any], tensors: list[Any], targets: list[Any]) -> Any:
+    edit = _Edit(func, tensors, targets, functools.partial(mirrors.known_whole, copy=True))
+    result = edit.run(args, kwargs, _stand_ins(edit.others, name_of(func)))
+    for key, shard in edit.shards.items():
+        torch_private.local_tensor(shard).data.copy_(mirrors.own_rows(edit.wholes[key].detach(), shard))
+        torch.autograd.graph.increment_version(shard)
+        mirrors.update_mirror(shard, edit.wholes[key])
+    return result
+
+
+def _edit_together(func: Any, args: tuple, kwargs: dict[str, Any], tensors: list[Any], targets: list[Any]) -> Any:
+    name, first = name_of(func), _parts_of(targets[0])[0]
+    world, doing = world_of(first), f"{name} on a weight of shape {tuple(first.shape)}"
+    world.agreement.together(doing)
+    overwrites = name == "copy_" and targets[0] is first and not isinstance(tensors[-1], Shard | Piece)
+
+    def copy(shard: Any) -> torch.Tensor:
+        if overwrites:
+            return torch.empty(shard.shape, dtype=shard.dtype, device=world.device.torch_device)
+        return gather_whole(shard, world)
+
+    edit = _Edit(func, tensors, targets, copy)
+    operands = _stand_ins(edit.others, name, exact=True)
+    with world.all_or_none(doing):
+        result = edit.run(args, kwargs, operands)
+    for key, shard in edit.shards.items():
+        scatter_whole(edit.wholes[key], shard, world)
+        mark_edited(shard)
+    if op_names.is_random(name) and args and result is first:
+        # Rejection sampling goes on from this result, and all ranks must see it whole and alike.
+        return Piece.of(*_parts_of(first), edit.stand_ins[id(first)], is_exact=True)
+    return result

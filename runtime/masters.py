@@ -16,22 +16,12 @@ from torch.utils.hooks import RemovableHandle
 from zfx import torch_private
 from zfx.errors import ZfxError
 from zfx.ir.layout import Slot
-from zfx.runtime.edits import Guarded, GuardedShard, is_in_place, run_as_if_whole
+from zfx.runtime import mirrors
+from zfx.runtime.edits import Derived, GuardedShard, Leading, run_as_if_whole
+from zfx.runtime.op_names import POINTERS, TO_PYTHON, call_with, name_of, tensors_in
+from zfx.runtime.pickling import for_pickle
 
 OWN_PROPERTIES = ("grad", "requires_grad", "is_leaf", "grad_fn", "_version", "grad_dtype", "shape", "ndim")
-IN_LOSSES = {
-    "pow",
-    "square",
-    "abs",
-    "norm",
-    "linalg_norm",
-    "linalg_vector_norm",
-    "sum",
-    "mean",
-    "exp",
-    "sigmoid",
-    "mul",
-}
 NOT_THE_USERS = {"gradient_hooks", "accumulation_hooks", "_is_param"}
 NEVER_LENT = {
     *(getattr(getattr(torch.Tensor, name), way) for name in OWN_PROPERTIES for way in ("__get__", "__set__")),
@@ -60,12 +50,22 @@ class Tracked:
         with torch_private.without_torch_function():
             for alias in list(vars(self).pop("zfx_aliases", {}).values()):
                 if alias is not value:
-                    local = torch_private.local_tensor(alias)
-                    local.data = local.clone()
+                    _set_free(alias)
         self.detach().copy_(value.detach() if isinstance(self, Master) else distribute_like(value, self))
 
 
-class Master(Tracked):
+def _set_free(alias: torch.Tensor) -> None:
+    is_mirrored = mirrors.is_sharded(alias) and mirrors.is_known(alias)
+    mirror = mirrors.known_whole(alias, copy=True) if is_mirrored else None
+    local = torch_private.local_tensor(alias)
+    local.data = local.clone()
+    if isinstance(alias, DTensor):
+        vars(alias).clear()
+    if mirror is not None:
+        mirrors.attach_mirror(alias, mirror)
+
+
+class Master(Tracked, Leading):
     """While the model runs, a reference that was kept outside its module stands for the whole weight too."""
 
     __slots__ = ()
@@ -73,7 +73,7 @@ class Master(Tracked):
     gradient_hooks: dict[int, Callable[..., Any]]
     accumulation_hooks: dict[int, Callable[..., Any]]
 
-    # Autograd never sees a master's gradient, so the engine runs these hooks.
+    # Autograd never accumulates a master's gradient, so the engine runs these hooks.
 
     def register_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
         return _register(self.gradient_hooks, hook)
@@ -83,12 +83,34 @@ class Master(Tracked):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:
+        kwargs = kwargs or {}
+        if any(issubclass(kind, Leading) and not issubclass(kind, Master) for kind in types):
+            return NotImplemented
         with torch_private.without_torch_function():
             if func in NEVER_LENT:
-                return func(*args, **(kwargs or {}))
-            if (owner := _computes_outside(func, args)) is not None:
-                return _as_a_call(owner, func, args, kwargs or {})
-            return run_as_if_whole(func, _lend(args), {name: _lend(value) for name, value in (kwargs or {}).items()})
+                return func(*args, **kwargs)
+            tensors = tensors_in((*args, *kwargs.values()))
+            masters = [tensor for tensor in tensors if isinstance(tensor, Master) and hasattr(tensor, "zfx_engine")]
+            stand_ins = {}
+            for engine in dict.fromkeys(master.zfx_engine for master in masters):
+                own = [master for master in masters if master.zfx_engine is engine]
+                stand_ins |= engine.outside.stand_ins(own, func, args, kwargs)
+            if (name := name_of(func)) in POINTERS | TO_PYTHON and args and id(args[0]) in stand_ins:
+                stand_in = stand_ins[id(args[0])]  # A lazy weight has methods of its own for these.
+                func = func if stand_in is args[0] else getattr(type(stand_in), name, func)
+            return call_with(stand_ins, lambda *args, **kwargs: run_as_if_whole(func, args, kwargs), args, kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return self._like(self.detach().clone())  # type: ignore[attr-defined]
+
+    def _like(self: Any, values: torch.Tensor) -> torch.Tensor:
+        """A parameter of no model, with this one's attributes."""
+        if isinstance(values, DTensor):
+            torch_private.mark_as_parameter(values.requires_grad_(self.requires_grad))
+        else:
+            values = torch.nn.Parameter(values, self.requires_grad)
+        vars(values).update(user_attributes(self))
+        return values
 
 
 def user_attributes(master: torch.Tensor) -> dict[str, Any]:
@@ -96,30 +118,25 @@ def user_attributes(master: torch.Tensor) -> dict[str, Any]:
     return {name: value for name, value in vars(master).items() if name not in NOT_THE_USERS and name[:4] != "zfx_"}
 
 
-def _computes_outside(func: Any, args: tuple) -> Any:
-    """The engine, if this op puts one of its sharded weights into a loss while the model isn't running."""
-    master = next((arg for arg in args if isinstance(arg, MasterShard) and hasattr(arg, "zfx_engine")), None)
-    name = getattr(func, "__name__", "")
-    if master is None or not torch.is_grad_enabled() or is_in_place(name) or _lend(master) is not master:
-        return None
-    meets_plain = any(type(arg) is torch.Tensor for arg in args) and not name.endswith(("_as", "to"))
-    return master.zfx_engine if meets_plain or (master.requires_grad and name.strip("_") in IN_LOSSES) else None
+def catch_gradients(leaf: torch.Tensor) -> None:
+    """Has the engine average what autograd would add to the `.grad` of a master, or of a reference to one."""
+    torch_private.hook_leaf(leaf, _catch)
 
 
-def _as_a_call(owner: Any, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-    masters = {position: arg for position, arg in enumerate(args) if isinstance(arg, Master)}
+def _catch(gradient: torch.Tensor | None) -> None:
+    if gradient is None or (node := torch_private.accumulating_node()) is None:
+        return
+    leaf = node.variable
 
-    def run(session: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        return func(*(_lend(masters.get(position, arg)) for position, arg in enumerate(args)), **kwargs)
+    def divert(gradients: tuple[Any, ...]) -> tuple[None]:
+        handle.remove()
+        with torch_private.without_torch_function():
+            master = vars(leaf).get("zfx_master", leaf)
+            master.zfx_engine.outside.receive(master, gradients[0])
+        return (None,)
 
-    return owner.enter(run, tuple(None if isinstance(arg, Master) else arg for arg in args), kwargs, traces=False)
-
-
-def _lend(value: Any) -> Any:
-    if type(value) in (tuple, list):
-        return type(value)(map(_lend, value))
-    is_lent = isinstance(value, Master) and hasattr(value, "zfx_engine")
-    return value.zfx_engine.interception.handler.lend(value) if is_lent else value
+    # Only a node's hook can drop a gradient, and a node that is kept for good would keep the model alive.
+    handle = node.register_prehook(divert)
 
 
 def _register(hooks: dict[int, Callable[..., Any]], hook: Callable[..., Any]) -> RemovableHandle:
@@ -128,31 +145,34 @@ def _register(hooks: dict[int, Callable[..., Any]], hook: Callable[..., Any]) ->
     return handle
 
 
-class MasterShard(Master, Guarded, DTensor):
-    @property
-    def world(self) -> Any:
-        return self.zfx_engine.world if hasattr(self, "zfx_engine") else None
+class MasterShard(Master, GuardedShard):
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._like(for_pickle(self)).__reduce_ex__(protocol)
+
+    def redistribute(self, device_mesh: Any = None, placements: Any = None, **options: Any) -> DTensor:
+        if self.requires_grad and torch.is_grad_enabled() and placements and placements[0].is_replicate():
+            # DTensor's backward would take all ranks' gradients to be equal.
+            return DTensor.from_local(self.full_tensor(), self.device_mesh, placements)
+        with torch_private.without_torch_function():
+            return super().redistribute(device_mesh, placements, **options)
 
 
 class MasterTensor(Master, torch.Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Parameter containing:\n{self.detach()!r}"
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        return torch.nn.Parameter(self.detach().clone(), self.requires_grad)
-
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.__deepcopy__({}).__reduce_ex__(protocol)
 
 
 class TrackedShard(Tracked, GuardedShard):
-    world: Any = None
+    pass
 
 
 class TrackedTensor(Tracked, torch.Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:
-        if any(issubclass(kind, Master) for kind in types):
+        if any(issubclass(kind, Leading) for kind in types):
             return NotImplemented
         with torch_private.without_torch_function():
             if getattr(func, "__name__", "").startswith("_amp_foreach_non_finite"):
@@ -180,7 +200,7 @@ def distribute_like(value: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     rows = Slot("", tuple(value.shape), 0, ways).shard_of(value, mesh.get_local_rank() % ways)
     local = rows.to(torch_private.local_tensor(like).device)
     spec = torch_private.dtensor_spec(mesh, placement, value.shape, value.dtype)
-    return DTensor(local, spec, requires_grad=False)
+    return Derived.__new__(Derived, local, spec, requires_grad=False)
 
 
 class Wrapper:
@@ -208,10 +228,11 @@ class Wrapper:
         master.gradient_hooks, master.accumulation_hooks = OrderedDict(), OrderedDict()
         with torch_private.without_torch_function():
             master.grad_dtype = None
+        catch_gradients(master)
         return master
 
     def gradient(self, local: torch.Tensor) -> torch.Tensor:
         return self._wrap(local, TrackedShard, TrackedTensor)
 
     def plain(self, local: torch.Tensor) -> torch.Tensor:
-        return local if self._mesh is None else self._wrap(local, DTensor, None)
+        return local if self._mesh is None else self._wrap(local, Derived, None)

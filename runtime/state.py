@@ -16,6 +16,7 @@ from zfx.runtime.buffers import PIECE, Buffer, Tables, copy_rows, staged
 from zfx.runtime.disk import DiskFolder
 from zfx.runtime.kernels import kernels_for
 from zfx.runtime.masters import Wrapper, distribute_like
+from zfx.runtime.mirrors import versions
 from zfx.runtime.streams import Device, Event
 
 
@@ -54,6 +55,8 @@ class BucketState:
         self.master = storage.allocate(types["master"], bucket) if "master" in types else self.weight
         self.keeps_weights_whole = types["weight"].form is Form.WHOLE
         self.parameters = self.views(self.master, Wrapper.master)
+        for index, parameter in enumerate(self.parameters):
+            parameter.zfx_home = self, index
         whole = torch.empty(bucket.whole_numel, dtype=bucket.dtype, device="meta")
         self.weight_shapes = [slot.view(whole) for slot in bucket.slots]
         self.ready: Event | None = None
@@ -63,6 +66,8 @@ class BucketState:
         self.stepped: dict[int, int] = {}
         """For each slot, the generation that last changed it."""
         self._versions: list[int] = []
+        self._mirrored: dict[int, int] = {}
+        """The versions of slots whose edits reached the whole weights too."""
         self.gradient = Gradient(self) if "gradient" in types else None
 
     def views(self, buffer: Buffer, wrap: Callable[[Wrapper, torch.Tensor], torch.Tensor]) -> list[Any]:
@@ -81,10 +86,21 @@ class BucketState:
     def edited_slots(self) -> list[int]:
         """All of them, if the edit left no mark."""
         now = versions(self.parameters)
-        return [i for i, v in enumerate(now) if [v] != self._versions[i : i + 1]] or list(range(len(now)))
+        edited = [i for i, v in enumerate(now) if [v] != self._versions[i : i + 1]]
+        return [i for i in edited if self._mirrored.get(i) != now[i]] if edited else list(range(len(now)))
 
     def mark_current(self) -> None:
-        self._versions = versions(self.parameters)
+        self._versions, self._mirrored = versions(self.parameters), {}
+
+    def is_current(self, index: int) -> bool:
+        """Whether the working weights of a slot follow from its master."""
+        (version,) = versions([self.parameters[index]])
+        return version in (*self._versions[index : index + 1], self._mirrored.get(index))
+
+    def mark_mirrored(self, index: int) -> None:
+        """The next refresh still makes the ranks' copies equal to the last bit."""
+        (self._mirrored[index],) = versions([self.parameters[index]])
+        self.note_change([index])
 
     def derive_weights(self) -> None:
         """Writes this rank's rows of the working weights from the master, a bounded piece at a time."""
@@ -106,12 +122,6 @@ class BucketState:
         for buffer in (self.weight, self.master, self.gradient and self.gradient.buffer):
             if buffer and buffer.file is not None:
                 buffer.file.release()
-
-
-def versions(tensors: list[Any]) -> list[int]:
-    version, local = torch_private.version, torch_private.local_tensor
-    with torch_private.without_torch_function():
-        return [0 if tensor is None else version(tensor) + version(local(tensor)) for tensor in tensors]
 
 
 class Gradient:
@@ -242,7 +252,7 @@ class Gradient:
         buffer = self._allocate()
         with torch_private.without_torch_function():
             for index, parameter in enumerate(self.state.parameters):
-                # Autograd's own term, from a use of the parameter outside the model.
+                # Something was assigned to it during backward.
                 if parameter.grad is not None:
                     with torch.no_grad():
                         self.state.tables.view(buffer, index, buffer.tensor).add_(self._rows_of(parameter.grad, index))
@@ -260,6 +270,4 @@ class Gradient:
         with torch_private.without_torch_function():
             for parameter, shown in zip(self.state.parameters, self._shown, strict=True):
                 parameter.grad = shown
-                if shown is not None:
-                    shown.world = getattr(parameter, "world", None)
         self._versions = versions(self._shown)

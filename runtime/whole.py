@@ -1,19 +1,22 @@
 """Puts one sharded tensor together, or takes it apart, outside any step."""
 
 import math
+from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
 
 from zfx import torch_private
 from zfx.ir.layout import Slot
+from zfx.runtime import mirrors
 from zfx.runtime.agreement import lost_contact
 from zfx.runtime.collectives import ALL_GATHER
-from zfx.runtime.world import World
+from zfx.runtime.mirrors import is_sharded
+from zfx.runtime.world import World, join_world
 
 
-def is_sharded(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor, DTensor) and tensor.placements[0].is_shard() and tensor.device_mesh.size() > 1
+def world_of(tensor: Any) -> World:
+    """The ranks that hold a DTensor."""
+    return join_world(tensor.device_mesh, torch_private.local_tensor(tensor).device)[0]
 
 
 def gather_whole(tensor: torch.Tensor, world: World) -> torch.Tensor:
@@ -21,8 +24,10 @@ def gather_whole(tensor: torch.Tensor, world: World) -> torch.Tensor:
     with torch_private.without_torch_function():
         local, shape = torch_private.local_tensor(tensor).detach(), tuple(tensor.shape)
     world.device.join()
-    if not is_sharded(tensor) or not math.prod(shape):
+    if not is_sharded(tensor):
         return local.to(world.device.torch_device, copy=True)
+    if not math.prod(shape):
+        return local.new_empty(shape, device=world.device.torch_device)
     slot = Slot("", shape, 0, world.size)
     whole = torch.empty(world.size, slot.chunk, dtype=local.dtype, device=world.device.torch_device)
     own = torch.zeros_like(whole[0])
@@ -41,18 +46,28 @@ def scatter_whole(whole: torch.Tensor, target: torch.Tensor, world: World, sourc
     The other ranks' `whole` may be overwritten. The caller marks the edit, on all ranks alike, with `mark_edited`.
     """
     world.device.join()
-    whole = whole.detach().to(world.device.torch_device).contiguous()
-    world.broadcast(whole, "the broadcast of an edited weight", source)
     with torch_private.without_torch_function():
         local = torch_private.local_tensor(target).detach()
-    rows = Slot("", tuple(whole.shape), 0, world.size).shard_of(whole, world.rank) if is_sharded(target) else whole
-    rows = rows.to(local.device, local.dtype)
-    if torch.equal(rows, local):
-        return False
-    local.data.copy_(rows)
-    return True
+        whole = whole.detach().to(world.device.torch_device).contiguous()
+        own = mirrors.own_rows(whole, target).clone() if mirrors.is_rounded(target) else None
+        world.broadcast(whole, "the broadcast of an edited weight", source)
+        rows = mirrors.own_rows(whole, target)
+        # What the source read from a mirror, or saved from one, holds this rank's rows rounded.
+        if own is not None and (home := mirrors.home_of(target)) and torch.equal(rows, own.to(home[0].bucket.dtype)):
+            rows = own
+        rows = rows.to(local.device, local.dtype)
+        if changed := not torch.equal(rows, local):
+            local.data.copy_(rows)
+        if mirrors.needs_updates(target):
+            mirrors.update_mirror(target, whole)
+            mirrors.note(target, scattered=mirrors.version_of(target))
+    return changed
 
 
 def mark_edited(tensor: torch.Tensor) -> None:
     """Has the working copies derived again before the model next runs."""
-    torch.autograd.graph.increment_version(tensor)
+    with torch_private.without_torch_function():
+        is_mirrored = mirrors.notes(tensor).pop("scattered", None) == mirrors.version_of(tensor)
+        torch.autograd.graph.increment_version(tensor)
+        if is_mirrored:
+            mirrors.mark_current(tensor)

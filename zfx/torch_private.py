@@ -1,5 +1,6 @@
 """Every private corner of torch that zfx relies on. A new torch release can break zfx only here."""
 
+import collections
 import contextlib
 import functools
 import logging
@@ -149,6 +150,19 @@ def post_accumulate_hooks(tensor: torch.Tensor) -> list[Callable[..., Any]]:
     return list((tensor._post_accumulate_grad_hooks or {}).values())
 
 
+def take_hooks(tensor: torch.Tensor) -> tuple[Any, Any]:
+    """Removes the dicts of a leaf's gradient and post-accumulate hooks, to which their handles still refer."""
+    hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    tensor._backward_hooks = tensor._post_accumulate_grad_hooks = None  # type: ignore[assignment]
+    return hooks
+
+
+def hook_leaf(leaf: torch.Tensor, hook: Callable[..., Any]) -> None:
+    """Makes `hook` the only gradient hook of a leaf, even of one that is frozen for now."""
+    with without_torch_function():
+        leaf._backward_hooks = collections.OrderedDict({-1: hook})
+
+
 # Modules.
 
 
@@ -243,6 +257,20 @@ def outside_transforms() -> Any:
     if not torch._C._are_functorch_transforms_active():
         return contextlib.nullcontext()
     return torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack()
+
+
+def accumulating_node() -> Any:
+    """The running node, if it adds to a leaf's `.grad`."""
+    node = torch._C._current_autograd_node()
+    return node if isinstance(node, torch._C._functions.AccumulateGrad) else None  # type: ignore[attr-defined]
+
+
+def in_custom_function() -> bool:
+    """Whether the forward or backward of a `torch.autograd.Function` is running."""
+    if not torch._C._is_fwd_grad_enabled():  # `apply` switches it off, as only inference mode does too.
+        return not torch.is_inference_mode_enabled()
+    is_custom = isinstance(torch._C._current_autograd_node(), torch.autograd.function.BackwardCFunction)
+    return is_custom and not torch.is_grad_enabled()
 
 
 def after_backward(callback: Callable[[], None]) -> None:

@@ -5,11 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from zfx import torch_private
 from zfx.access.pages import release_module
 from zfx.engine.engine import Engine
 from zfx.errors import ZfxError
+from zfx.runtime.pickling import refuse_other_rows
 
 
 def keep_weights_in_place(engine: Engine) -> None:
@@ -17,6 +19,25 @@ def keep_weights_in_place(engine: Engine) -> None:
         torch_private.set_converter(entry.module, functools.partial(_convert, engine, entry.name, entry.module))
         entry.module.register_load_state_dict_pre_hook(_copy_instead_of_assigning)
         entry.module.register_load_state_dict_post_hook(functools.partial(release_module, engine))
+    shards = _LoadedShards(engine)
+    engine.model.register_load_state_dict_pre_hook(functools.partial(shards.check))
+    engine.model.register_load_state_dict_post_hook(shards.spread)
+
+
+class _LoadedShards:
+    def __init__(self, engine: Engine) -> None:
+        self.engine, self._found = engine, False
+
+    def check(self, module: torch.nn.Module, state: Any, prefix: str, *_: Any) -> None:
+        """Before any weight has changed."""
+        pairs = [(prefix + name, state.get(prefix + name), master) for name, master in self.engine.masters.items()]
+        self._found = any(isinstance(value, DTensor) for _, value, _ in pairs)
+        refuse_other_rows(pairs)
+
+    def spread(self, *_: Any) -> None:
+        """All ranks are here, and afterwards one may want to read the weights alone."""
+        if self._found:
+            self.engine.machine.refresh_edited()
 
 
 def _copy_instead_of_assigning(module: torch.nn.Module, state: Any, prefix: str, metadata: Any, *_: Any) -> None:

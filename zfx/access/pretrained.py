@@ -2,17 +2,27 @@
 
 import functools
 import inspect
+import logging
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
+from zfx import torch_private
+from zfx.access.invitation import TOGETHER, Invitation
 from zfx.access.pages import release_pages
 from zfx.capture.interception import Untouched
 from zfx.engine.engine import Engine
+from zfx.errors import ZfxError
+from zfx.runtime import mirrors
 from zfx.runtime.masters import Master
 from zfx.runtime.whole import gather_whole
+
+logger = logging.getLogger("zfx")
+SECONDS_FOR_PRECISION = 10.0
+"""How long rank 0 waits for the other ranks' fp32 rows, before it takes them to be absent."""
 
 
 def save_whole_weights(engine: Engine) -> None:
@@ -32,40 +42,93 @@ class _Copies(Untouched):
 def _gathering(engine: Engine, module: torch.nn.Module, save: Any) -> Callable[..., Any]:
     world = engine.world
 
-    def on_first_rank(tensor: Any) -> Any:
-        if not isinstance(tensor, torch.Tensor):
-            return tensor
-        is_part = isinstance(tensor, Master | DTensor)
-        whole = gather_whole(tensor, world) if is_part else tensor.detach().clone()
-        release_pages(engine, [engine.weights.names.get(id(tensor))])
+    def gathered(tensor: torch.Tensor) -> torch.Tensor | None:
+        whole = gather_whole(tensor, world)
         return whole.cpu() if world.rank == 0 else None
+
+    def mirrored(tensor: torch.Tensor) -> torch.Tensor:
+        with torch_private.without_torch_function():
+            return mirrors.known_whole(tensor).to("cpu", copy=True)
 
     @functools.wraps(save)
     def save_pretrained(*args: Any, **kwargs: Any) -> Any:
         call = inspect.signature(save).bind(*args, **kwargs)
         arguments = call.arguments if "state_dict" in call.arguments else call.arguments.get("kwargs", {})
         given = arguments.get("state_dict")
-        parameters = list(module.parameters())
         if given is None:
-            is_whole = not any(isinstance(parameter, Master) for parameter in parameters)
+            parts = [parameter for parameter in module.parameters() if isinstance(parameter, Master)]
         else:
-            is_whole = not any(isinstance(value, DTensor) for value in given.values())
-        if is_whole:  # Nothing is sent, so one rank may call this alone.
+            parts = [value for value in given.values() if isinstance(value, DTensor)]
+        if not parts:  # Nothing is sent, so one rank may call this alone.
             writes = world.rank == 0 or (call.arguments.get("is_main_process") and given != {})
             return save(*args, **kwargs) if writes else None
+
+        def prepare(read: Callable[[torch.Tensor], Any]) -> Any:
+            """Gives the context in which `call` sees whole weights."""
+
+            def whole_of(value: Any) -> Any:
+                whole = read(value) if isinstance(value, torch.Tensor) else value
+                release_pages(engine, [engine.weights.names.get(id(value))])
+                return whole
+
+            copies: dict[int, torch.Tensor] = {}
+            if given is not None:
+                arguments["state_dict"] = _tied_alike(given, module, whole_of)
+            else:
+                wholes = ((p, whole_of(p)) for p in parts)
+                copies = {id(p): torch.nn.Parameter(w, p.requires_grad) for p, w in wholes if w is not None}
+                copies |= {key: lent for key, lent in _lent_already(engine).items() if key not in copies}
+            return engine.interception.handled_by(_Copies(copies))
+
+        def alone() -> Any:
+            with prepare(mirrored):
+                return save(*call.args, **call.kwargs)
+
+        def together() -> Any:
+            world.agreement.together("save_pretrained, which gathers weights from every rank")
+            whole_weights = prepare(gathered)
+            with world.all_or_none("save_pretrained"), whole_weights:
+                return save(*call.args, **call.kwargs) if world.rank == 0 else None
+
         engine.machine.check_health()
-        world.agreement.together("save_pretrained, which gathers weights from every rank")
-        copies: dict[int, torch.Tensor] = {}
-        if given is not None:
-            arguments["state_dict"] = _tied_alike(given, module, on_first_rank)
-        else:
-            wholes = ((p, on_first_rank(p)) for p in parameters if isinstance(p, Master))
-            copies = {id(p): torch.nn.Parameter(whole, p.requires_grad) for p, whole in wholes if whole is not None}
-            copies |= {key: lent for key, lent in _lent_already(engine).items() if key not in copies}
-        with world.all_or_none("save_pretrained"), engine.interception.handled_by(_Copies(copies)):
-            return save(*call.args, **call.kwargs) if world.rank == 0 else None
+        with torch_private.without_torch_function():
+            is_known, is_rounded = all(map(mirrors.is_known, parts)), any(map(mirrors.is_rounded, parts))
+        if world.size == 1 or not is_known:
+            return together()
+        if not dist.is_initialized():  # The process group has ended.
+            return alone() if world.rank == 0 else None
+        folder = str(next(iter(call.arguments.values()), ""))
+        return _with_whoever_comes(Invitation(world, "save_pretrained", folder), together, alone, is_rounded)
 
     return save_pretrained
+
+
+def _with_whoever_comes(
+    invitation: Invitation, together: Callable[[], Any], alone: Callable[[], Any], is_rounded: bool
+) -> Any:
+    seconds = min(SECONDS_FOR_PRECISION, invitation.world.agreement.timeout.total_seconds() / 2) if is_rounded else 0.5
+    if invitation.world.rank:
+        outcome = invitation.answer()
+        if outcome == TOGETHER:
+            return together()
+        if outcome["error"] is not None:
+            raise ZfxError(f"On rank 0: {outcome['error']}")
+        if is_rounded:
+            logger.warning(
+                "Not all ranks reached save_pretrained within %g s of rank 0, so it wrote the 16-bit working weights. "
+                "For fp32, put a barrier before the call.",
+                seconds,
+            )
+        return None
+    if invitation.call(seconds):
+        return together()
+    try:
+        result = alone()
+    except BaseException as error:
+        invitation.dismiss({"error": str(error)})
+        raise
+    invitation.dismiss({"error": None})
+    return result
 
 
 def _lent_already(engine: Engine) -> dict[int, torch.Tensor]:

@@ -13,13 +13,11 @@ from zfx.checkpoint.tensor_file import Source
 from zfx.engine.engine import Engine
 from zfx.errors import OptionError
 from zfx.optim.base import GraphOptimizer
-from zfx.optim.rebind import follow_compile, is_elementwise
+from zfx.optim.rebind import COUNTERS, follow_compile, is_elementwise
 from zfx.runtime.masters import Master
 
 # These say how an update is computed, not what it computes, so the live optimizer keeps its own.
 NOT_SAVED = {"params", "param_names", "fused", "foreach", "capturable", "differentiable"}
-# torch's elementwise optimizers keep these as plain scalars, even for a parameter that is a scalar itself.
-COUNTERS = {"step", "mu_product", "eta", "mu"}
 
 
 def unwrapped(optimizer: Any) -> torch.optim.Optimizer | None:

@@ -16,9 +16,9 @@ from zfx.deepspeed.builders import build_optimizer, build_scheduler
 from zfx.deepspeed.config import Config, log_warnings, read_config
 from zfx.deepspeed.document import Source
 from zfx.deepspeed.engine import ScriptEngine
-from zfx.engine.placement import REPLACED
 from zfx.errors import OptionError
 from zfx.optim.rebind import follow_compile
+from zfx.runtime.references import master_of
 from zfx.runtime.world import World, join_world, start_process_group
 
 
@@ -137,7 +137,7 @@ def _compiled_parameters(given: Iterable[Any]) -> list[Any]:
 
     def compiled(item: Any) -> Any:
         if not isinstance(item, dict):
-            return REPLACED.get(item, item)
+            return master_of(item)
         members = [item["params"]] if isinstance(item["params"], torch.Tensor) else item["params"]
         return item | {"params": _compiled_parameters(members)}
 

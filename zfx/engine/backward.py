@@ -90,6 +90,7 @@ class _Pass:
     @torch_private.without_dynamo
     def _finish(self) -> None:
         for part in self.parts:
+            part.engine.outside.finish()
             if part.synchronizes():
                 with part.engine.machine.guarded():
                     part.engine.machine.reduce_local_sums()

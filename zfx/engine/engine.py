@@ -18,10 +18,12 @@ from zfx.engine.budget import Budget
 from zfx.engine.check import Check
 from zfx.engine.compiled import Compiled, Variant
 from zfx.engine.meter import Meter
+from zfx.engine.outside import Outside
 from zfx.engine.placement import adopt_parameters, allocate_states
 from zfx.engine.scaling import Border
 from zfx.engine.session import Record, Session, materialize
 from zfx.engine.structure import Structure
+from zfx.engine.ties import Ties, find_ties
 from zfx.engine.whole_gradients import WholeGradients
 from zfx.errors import OptionError
 from zfx.ir.layout import Layout
@@ -49,11 +51,13 @@ class Engine:
         self.storage = Storage(world.device, None)
         self.machine.set_states(allocate_states(setting, world, mesh, self.storage, []))
         world.device.finish()
+        tied = find_ties(model, world)
         adopt_parameters(model, self.machine.states, world)
         self.masters: dict[str, Any] = dict(model.named_parameters())
         self.weights = Weights(self.layout, self.device, {id(m): name for name, m in self.masters.items()}, frozenset())
         self.gatherer = Gatherer(self.machine, setting.strategy.prefetch_depth > 0, lambda: self.backward.begin(False))
         self.whole_gradients = WholeGradients(self)
+        self.outside, self.ties = Outside(self), Ties(self, tied)
         self.backward = Backward(self)
         self.budget = Budget(self)
         self.check: Check | None = None
@@ -179,6 +183,7 @@ class Engine:
             self.follow_requires_grad()
             for gradient in self.machine.gradients():
                 gradient.follow_user()
+            self.ties.follow_edits()
             self.machine.refresh_edited()
 
     def follow_requires_grad(self) -> None:

@@ -6,17 +6,20 @@ from collections import defaultdict
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.distributed.tensor import DeviceMesh
 from torch.utils.weak import WeakIdKeyDictionary
 
 from zfx import torch_private
-from zfx.errors import ZfxError
 from zfx.ir.layout import Bucket
 from zfx.ir.setting import Setting
 from zfx.ir.values import Tier, Value
 from zfx.pipeline import state_for
 from zfx.runtime.disk import DiskFolder
 from zfx.runtime.host_memory import require_host_memory
+from zfx.runtime.masters import distribute_like
+from zfx.runtime.mirrors import notes
+from zfx.runtime.references import take_over
 from zfx.runtime.state import BucketState, Storage
 from zfx.runtime.world import World
 
@@ -70,6 +73,8 @@ def adopt_parameters(model: torch.nn.Module, states: list[BucketState], world: W
     device = world.device.torch_device
     originals = dict(model.named_parameters())
     homes = _homes(model)
+    own = {name for name, original in originals.items() if original.grad is not None}
+    with_gradients = set().union(*world.agreement.exchange(own, "zfx.compile"))
     for state in states:
         for slot, master in zip(state.bucket.slots, state.parameters, strict=True):
             original = originals.pop(slot.name)
@@ -79,7 +84,10 @@ def adopt_parameters(model: torch.nn.Module, states: list[BucketState], world: W
             else:
                 whole = _from_rank_zero(original, world, slot.name)
                 rows.copy_(slot.shard_of(whole, state.tables.part))
-            _take_over(original, master, slot.name)
+            if slot.name in with_gradients and state.gradient is not None:
+                master.grad = distribute_like(_mean_gradient(original, world).to(master.dtype), master).clone()
+            take_over(original, master)
+            REPLACED[original] = master
             for container, key in homes.pop(id(original)):
                 container[key] = master
         state.release_pages()
@@ -103,6 +111,16 @@ def _from_rank_zero(tensor: torch.Tensor, world: World, name: str) -> torch.Tens
     return whole
 
 
+def _mean_gradient(original: torch.Tensor, world: World) -> torch.Tensor:
+    """Of a backward before compiling, which the next step takes in."""
+    total = torch.zeros(original.shape, dtype=torch.float32, device=world.device.torch_device)
+    if original.grad is not None:
+        total += original.grad.detach().to_dense().to(total.device)
+    if world.size > 1:
+        dist.all_reduce(total, group=world.reduce_group)
+    return total / world.size
+
+
 def _homes(model: torch.nn.Module) -> dict[int, list[tuple[Any, Any]]]:
     """Every place where a module keeps a parameter: registered, or in a plain attribute, list or dict."""
     homes: dict[int, list[tuple[Any, Any]]] = defaultdict(list)
@@ -115,25 +133,6 @@ def _homes(model: torch.nn.Module) -> dict[int, list[tuple[Any, Any]]]:
     return homes
 
 
-def _take_over(original: torch.Tensor, master: Any, name: str) -> None:
-    def refuse(gradient: torch.Tensor) -> None:
-        raise ZfxError(
-            f"{name} was used through a reference from before zfx.compile, which no longer trains. "
-            "Read the parameter from its module, and compile modules that share parameters together."
-        )
-
-    master.requires_grad_(original.requires_grad)
-    for key, value in vars(original).items():
-        vars(master).setdefault(key, value)
-    for hook in torch_private.gradient_hooks(original):
-        master.register_hook(hook)
-    for hook in torch_private.post_accumulate_hooks(original):
-        master.register_post_accumulate_grad_hook(hook)
-    if original.requires_grad:
-        original.register_hook(refuse)
-    REPLACED[original] = master
-
-
 def move_parameters(old: BucketState, new: BucketState) -> None:
     """The objects that users and optimizers hold stay the same."""
     with torch_private.without_torch_function(), torch.no_grad():
@@ -141,7 +140,8 @@ def move_parameters(old: BucketState, new: BucketState) -> None:
             torch_private.local_tensor(fresh).copy_(torch_private.local_tensor(kept))
             gradient, kept.grad = kept.grad, None
             fresh.requires_grad_(kept.requires_grad)
-            vars(fresh).update(vars(kept))
+            notes(kept).pop("copy", None)
+            vars(fresh).update(vars(kept) | {"zfx_home": fresh.zfx_home})
             torch.utils.swap_tensors(kept, fresh)
             kept.grad = gradient
     new.parameters, new.generation = old.parameters, old.generation

@@ -1,5 +1,6 @@
 """What zfx's optimizers share: finding their parameters in the buckets, and running the update phase."""
 
+import contextlib
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -10,12 +11,13 @@ import torch
 from zfx import torch_private
 from zfx.engine.engine import Engine
 from zfx.errors import OptionError
-from zfx.optim.moments import Moments
+from zfx.optim.moments import Moments, steps_taken
 from zfx.optim.rebind import follow_compile, outside_parameters
 from zfx.runtime.buffers import Buffer
 from zfx.runtime.interrupts import Hold
 from zfx.runtime.kernels import AdamRule, SgdRule, Table, kernels_for
 from zfx.runtime.masters import Master
+from zfx.runtime.pickling import refuse_other_rows
 from zfx.runtime.step import Step, measure
 
 
@@ -33,6 +35,7 @@ class GraphOptimizer(torch.optim.Optimizer):
         self.grad_norm: torch.Tensor | None = None
         """The global norm of the last step's gradients, before clipping. It stays on the device."""
         self._moments: dict[Engine, Moments] = {}
+        follow_compile(self)
         for engine in self._sort_parameters()[0]:
             engine.setting = engine.setting.but(moments=max(self.rule(g).moment_count for g in self.param_groups))
 
@@ -70,6 +73,17 @@ class GraphOptimizer(torch.optim.Optimizer):
     def moment_buffers(self) -> list[Buffer]:
         return [buffer for moments in self._moments.values() for buffer in moments.allocated()]
 
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        follow_compile(self)
+        numbers = (number for group in state_dict["param_groups"] for number in group["params"])
+        parameters = (parameter for group in self.param_groups for parameter in group["params"])
+        refuse_other_rows(
+            (f"The optimizer's {key}", value, parameter)
+            for number, parameter in zip(numbers, parameters, strict=False)
+            for key, value in state_dict["state"].get(number, {}).items()
+        )
+        super().load_state_dict(state_dict)
+
     def zero_grad(self, set_to_none: bool = True) -> None:
         follow_compile(self)
         with torch_private.without_torch_function():
@@ -82,11 +96,14 @@ class GraphOptimizer(torch.optim.Optimizer):
                 loss = closure()
         follow_compile(self)
         with Hold(), torch.inference_mode(False), torch.no_grad(), torch_private.without_torch_function():
-            self._step()
+            compiled, plain = self._sort_parameters()
+            with contextlib.ExitStack() as stack:
+                for engine in compiled:
+                    stack.enter_context(engine.ties.stepping())
+                self._step(compiled, plain)
         return loss
 
-    def _step(self) -> None:
-        compiled, plain = self._sort_parameters()
+    def _step(self, compiled: dict[Engine, list[tuple[int, Any]]], plain: list[tuple[int, Any]]) -> None:
         plain = [(number, parameter) for number, parameter in plain if parameter.grad is not None]
         if plain and any(engine.world.size > 1 for engine in compiled):
             raise outside_parameters()
@@ -131,8 +148,7 @@ class GraphOptimizer(torch.optim.Optimizer):
         rule, state, device = self.rule(group), self.state[parameter], parameter.device
         master = parameter.detach().to(torch.promote_types(parameter.dtype, torch.float32)).contiguous()
         names = self.moment_names[: rule.moment_count]
-        seen_before = float(any(state.get(name) is not None for name in names))
-        state["step"] = torch.as_tensor(state.get("step", seen_before), dtype=torch.float32).to(device) + 1 - control[2]
+        state["step"] = torch.as_tensor(steps_taken(state, names), dtype=torch.float32).to(device) + 1 - control[2]
         for name in names:
             state[name] = torch.zeros_like(master) if state.get(name) is None else state[name].to(master).contiguous()
         assert parameter.grad is not None

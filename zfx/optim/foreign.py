@@ -15,7 +15,7 @@ from zfx import torch_private
 from zfx.engine.engine import Engine
 from zfx.errors import ZfxError
 from zfx.optim.base import GraphOptimizer
-from zfx.optim.rebind import follow_compile, is_elementwise, outside_parameters
+from zfx.optim.rebind import follow_compile, follow_load, is_elementwise, outside_parameters
 from zfx.runtime.interrupts import Hold
 from zfx.runtime.masters import Master, distribute_like
 from zfx.runtime.step import measure
@@ -75,12 +75,15 @@ def _prepare(optimizer: torch.optim.Optimizer, masters: list[Any], stack: contex
     engines = list(dict.fromkeys(master.zfx_engine for master in masters))
     for engine in engines:
         engine.prepare_step()
+    if is_elementwise(optimizer):
+        follow_load(optimizer)
     overflows = [_overflowed(engine) for engine in engines]
     trained = [master for master in masters if master.grad is not None]
     if any(overflows):
         stack.enter_context(_gradients_replaced(dict.fromkeys(trained)))
         return
     for engine in engines:
+        stack.enter_context(engine.ties.stepping())
         names = (engine.weights.names[id(master)] for master in trained if master.zfx_engine is engine)
         buckets = sorted({engine.layout.places[name][0].index for name in names})
         for bucket in buckets:
@@ -88,6 +91,8 @@ def _prepare(optimizer: torch.optim.Optimizer, masters: list[Any], stack: contex
         stack.enter_context(engine.machine.updating())
         stack.callback(engine.machine.refresh_all, buckets)
         stack.callback(_count_moments, optimizer, engine, trained)
+    # Whole weights are derived after the step, so its ops needn't keep them up to date.
+    torch.autograd.graph.increment_version(trained)
     if not is_elementwise(optimizer) and any(isinstance(master, DTensor) for master in masters):
         stack.enter_context(_on_whole_tensors(optimizer, trained))
     else:

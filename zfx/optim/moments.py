@@ -15,6 +15,12 @@ from zfx.runtime.state import BucketState
 from zfx.runtime.step import Members
 
 
+def steps_taken(entry: dict[str, Any], names: Sequence[str]) -> Any:
+    """torch's SGD counts no steps. Only the one that makes its momentum buffer differs, whenever that comes."""
+    has_moments = any(entry.get(name) is not None for name in names)
+    return entry.get("step", float(has_moments)) if has_moments or "momentum_buffer" not in names else 0.0
+
+
 class Moments:
     def __init__(self, engine: Engine, names: tuple[str, ...]) -> None:
         self.engine, self.names = engine, names
@@ -69,8 +75,7 @@ class Moments:
             return
         with torch.no_grad(), torch_private.without_torch_function():
             views = {"step": self.steps[self.first_slots[bucket] + index]}
-            # torch's SGD counts no steps, and only its first differs.
-            views["step"].fill_(float(entry.get("step", any(entry.get(name) is not None for name in self.names))))
+            views["step"].fill_(float(steps_taken(entry, self.names)))
             for number, name in enumerate(self.names[:count]):
                 buffer = self.buffer(bucket, number)
                 rows = home.tables.view(buffer, index, buffer.tensor)

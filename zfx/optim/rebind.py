@@ -1,10 +1,18 @@
-"""Lets an optimizer that was built before `zfx.compile` train the compiled model."""
+"""Lets an optimizer train the compiled model, though it was built before `zfx.compile` or has loaded its state."""
+
+from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 
-from zfx.engine.placement import REPLACED
 from zfx.errors import ZfxError
+from zfx.runtime.edits import Derived
 from zfx.runtime.masters import Master, distribute_like
+from zfx.runtime.pickling import refuse_other_rows
+from zfx.runtime.references import Reference, master_of
+
+# torch's elementwise optimizers keep these as plain scalars, even for a parameter that is a scalar itself.
+COUNTERS = {"step", "mu_product", "eta", "mu"}
 
 
 def outside_parameters() -> ZfxError:
@@ -15,20 +23,35 @@ def outside_parameters() -> ZfxError:
 
 
 def follow_compile(optimizer: torch.optim.Optimizer) -> None:
-    for group in optimizer.param_groups if REPLACED else ():
+    for group in optimizer.param_groups:
         for position, original in enumerate(group["params"]):
-            if isinstance(original, Master) or original not in REPLACED:
+            if type(original) is not Reference:
                 continue
-            master = group["params"][position] = REPLACED[original]
+            master = group["params"][position] = master_of(original)
             if original in optimizer.state:
-                optimizer.state[master] = {
-                    name: _like_master(value, master, optimizer)
-                    for name, value in optimizer.state.pop(original).items()
-                }
+                state = optimizer.state.pop(original)
+                optimizer.state[master] = {key: _like_master(key, state[key], master, optimizer) for key in state}
 
 
-def _like_master(value: object, master: torch.Tensor, optimizer: torch.optim.Optimizer) -> object:
-    if not isinstance(value, torch.Tensor) or not value.dim():
+def follow_load(optimizer: torch.optim.Optimizer) -> None:
+    """Shards the whole state that an elementwise optimizer has loaded, and checks the rows of what is sharded."""
+    loaded = [
+        (master, key, value)
+        for master, state in optimizer.state.items()
+        if isinstance(master, Master) and isinstance(master, DTensor)
+        for key, value in state.items()
+        if type(value) in (DTensor, torch.Tensor) and key not in COUNTERS
+    ]
+    refuse_other_rows((f"The optimizer's {key}", value, master) for master, key, value in loaded)
+    for master, key, value in loaded:
+        if isinstance(value, DTensor):
+            value.__class__ = Derived
+        elif value.shape == master.shape:
+            optimizer.state[master][key] = _like_master(key, value, master, optimizer)
+
+
+def _like_master(key: str, value: Any, master: torch.Tensor, optimizer: torch.optim.Optimizer) -> Any:
+    if not isinstance(value, torch.Tensor) or key in COUNTERS or (master.dim() and not value.dim()):
         return value
     value = value.to(master.dtype)
     is_sharded = value.shape == master.shape and is_elementwise(optimizer)

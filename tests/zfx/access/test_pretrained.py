@@ -1,7 +1,10 @@
 import os
+import time
+from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from safetensors.torch import load_file
 
 import zfx
@@ -50,6 +53,35 @@ def save(folder):
 def test_save_pretrained_writes_whole_weights_once(ranks, size, tmp_path):
     run(ranks, size, save, str(tmp_path))
     assert all(name.endswith("-0") for name in os.listdir(tmp_path))
+
+
+def save_with_whoever_comes(folder):
+    rank, expected = dist.get_rank(), seeded(llama).state_dict()
+
+    def assert_written(name, tolerance):
+        written = load_file(f"{folder}/{name}/model.safetensors")
+        torch.testing.assert_close(written, {key: expected[key] for key in written}, atol=0, rtol=tolerance)
+
+    for precision, tolerance in (("fp32", 0), ("bf16", 1e-2)):
+        model = zfx.compile(seeded(llama), stage=2, precision=precision)
+        with mock.patch("zfx.access.pretrained.SECONDS_FOR_PRECISION", 0.1):
+            if rank == 0:
+                model.save_pretrained(f"{folder}/{precision}")
+            dist.barrier()
+            assert_written(precision, tolerance)
+            dist.barrier()
+            time.sleep(0.7 * rank)
+            model.save_pretrained(f"{folder}/too late {precision}")
+            assert_written(f"too late {precision}", tolerance)
+        dist.barrier()
+        time.sleep(0.3 * rank)
+        model.save_pretrained(f"{folder}/{precision}")
+        assert_written(precision, 0)
+        assert_same_weights(model, seeded(llama), tolerance=0)
+
+
+def test_save_pretrained_on_rank_0_alone_or_with_late_ranks(ranks, tmp_path):
+    ranks(2).run(save_with_whoever_comes, str(tmp_path))
 
 
 def initialise():
