@@ -51,6 +51,18 @@ def test_prune_removes_gradients_that_nobody_asked_for():
     assert listing(graph, "backward", [aten.mm.default, ops.gradient]) == "mm gradient"
 
 
+def test_prune_probes_an_output_and_cuts_backward_there():
+    model = Lambda(lambda self, x: (((hidden := x @ self.a) @ self.b).sum(), hidden))
+    shown = [aten.mm.default, aten.add.Tensor, ops.gradient, ops.output_gradient]
+
+    def backward(**changes):
+        return listing(graph_after("prune", model, changes=changes)[0], "backward", shown)
+
+    assert backward(tangents=frozenset({0, 1})) == "mm gradient mm add mm gradient"
+    assert backward(tangents=frozenset({0}), probe=1) == "mm output_gradient"
+    assert backward(tangents=frozenset({0, 1}), settled=frozenset({1})) == "mm gradient mm gradient"
+
+
 def test_bucket_packs_gradients_and_zeros_for_what_got_none():
     model = Lambda(lambda self, x: (x @ self.a).sum())
     assert listing(graph_after("prune", model, bucket_size=32)[0], "backward", ops.ALL) == "tangent gradient"

@@ -1,4 +1,4 @@
-"""A compiled model means to autograd what the plain one does. Each habit runs on both, and all that it sees must agree."""
+"""A compiled model means to autograd what the plain one does. Each habit runs on both, and they must agree."""
 
 import pytest
 import torch

@@ -1,6 +1,7 @@
 """Small models made of the layers that sharding tends to get wrong."""
 
 from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 import torch
 import torch.utils.checkpoint
@@ -69,6 +70,23 @@ class Checkpointed(nn.Module):
         return x + torch.utils.checkpoint.checkpoint(self.inner, x, use_reentrant=False)
 
 
+class _AddLoss(torch.autograd.Function):
+    """Its backward isn't linear: `loss` gets a gradient whenever `x` does."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, loss: Tensor) -> Tensor:
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        return gradient, torch.ones((), dtype=gradient.dtype)
+
+
+class Auxiliary(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return _AddLoss.apply(x, super().forward(x).square().mean())
+
+
 MAKERS: dict[str, Callable[[int], nn.Module]] = {
     "linear": lambda width: nn.Linear(width, width),
     "residual": lambda width: Residual(width, 2 * width + 1),
@@ -80,6 +98,7 @@ MAKERS: dict[str, Callable[[int], nn.Module]] = {
     "tied": lambda width: nn.Linear(width, width),
     "embedding": lambda width: nn.Embedding(VOCABULARY, width, padding_idx=0),
     "extra output": lambda width: nn.Linear(width, 2),
+    "auxiliary loss": lambda width: Auxiliary(width, 2),
     "in place": InPlace,
     "dropout": lambda width: nn.Dropout(0.25),
     "checkpointed": Checkpointed,
@@ -91,7 +110,8 @@ class RandomModel(nn.Module):
     """A chain of `layers`, named as in MAKERS, and a trained head. Its repr makes the same model again.
 
     A "reused" layer runs again at the end. A "tied" one shares its weight with a module that runs there, and so does
-    an "embedding". An "extra output" is returned and gets no gradient. `frozen` holds positions in the chain.
+    an "embedding". An "extra output" is returned and gets no gradient. An "auxiliary loss" is applied to such an
+    output and to the chain, whose value there is returned too. `frozen` holds positions in the chain.
     """
 
     def __init__(self, layers: Sequence[str] = (), width: int = 3, frozen: Collection[int] = ()) -> None:
@@ -127,6 +147,8 @@ class RandomModel(nn.Module):
         for kind, layer in zip(self.kinds, self.layers, strict=True):
             if kind == "extra output":
                 extras.append(layer(x))
+            elif kind == "auxiliary loss":
+                extras += [layer(x * 2), x := layer(x)]
             else:
                 x = x + layer(tokens) if kind == "embedding" else layer(x)
         for layer in self.tail:
