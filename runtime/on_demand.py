@@ -266,6 +266,7 @@ class LazyWeight(torch.Tensor):
             raise self._refusal()
 
     @classmethod
+    @torch_private.without_dynamo
     def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:
         with torch_private.without_torch_function():
             # Autograd must see this cast, as the product that gives the weight's gradient has no weight in it.
@@ -274,6 +275,7 @@ class LazyWeight(torch.Tensor):
             return func(*args, **(kwargs or {}))
 
     @classmethod
+    @torch_private.without_dynamo
     def __torch_dispatch__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:  # type: ignore[override]
         kwargs, schema = kwargs or {}, schema_of(func)
         assert schema is not None

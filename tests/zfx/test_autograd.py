@@ -454,3 +454,10 @@ def test_fp16_refuses_what_would_miss_its_loss_scale():
         torch.func.grad(model)(data())
     with pytest.raises(ZfxError, match="use bf16"):
         zfx.compile(Net(lambda net, x: deep(net, x).backward()), precision="fp16")(data())
+    for observe in (torch.Tensor.retain_grad, lambda tensor: tensor.register_hook(print)):
+        loss, logits, _, unused = zfx.compile(Net(chain), precision="fp16")(data())
+        observe(unused)
+        loss.backward(retain_graph=True)
+        observe(logits)
+        with pytest.raises(ZfxError, match="output from which another is made"):
+            loss.backward()

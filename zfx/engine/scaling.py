@@ -1,5 +1,7 @@
 """fp16 loss scaling at the model's border: a gradient is scaled as it enters, and unscaled as it leaves."""
 
+import math
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -15,20 +17,62 @@ DEEPEST = 5
 
 
 def _not_in_fp16(what: str) -> ZfxError:
-    return ZfxError(f"{what} through a compiled model doesn't go with fp16's loss scale: use bf16 or fp32.")
+    return ZfxError(f"{what} doesn't go with the fp16 loss scale of a compiled model: use bf16 or fp32.")
 
 
 class _ScaleGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, factor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        ctx.factor = factor
+        ctx.factor, ctx.results = factor, None
         return tensor.detach().to(dtype)
 
     @staticmethod
+    @torch_private.without_dynamo
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         if torch.is_grad_enabled():
             raise _not_in_fp16("A double backward (create_graph=True)")
+        if ctx.results is not None:
+            ctx.results.refuse_observed_sources(ctx)
         return gradient.to(torch.promote_types(gradient.dtype, torch.float32)) * ctx.factor.reshape(()), None, None
+
+
+class _Results:
+    """The tensors that left one call. Each is a copy, which misses what reaches its original from the others."""
+
+    def __init__(self, tensors: list[torch.Tensor]) -> None:
+        self._tensors = {_key(*_source(tensor.grad_fn)): weakref.ref(tensor) for tensor in tensors}
+        self._hooks: dict[tuple[int, int], dict[int, Any]] = {}
+        for tensor in tensors:
+            vars(tensor.grad_fn)["results"] = self
+
+    @staticmethod
+    def note_hooks(node: Any, hooks: dict[int, Any]) -> None:
+        if node.results is not None:
+            node.results._hooks[_key(*_source(node))] = hooks
+
+    def refuse_observed_sources(self, node: Any) -> None:
+        tensors = self._tensors.items()
+        observed = {key for key, ref in tensors if self._hooks.get(key) or getattr(ref(), "retains_grad", False)}
+        oldest = min((number for number, _ in observed), default=math.inf)
+        pending, seen = [_source(node)[0]], set()
+        while pending:
+            if (made := pending.pop()) not in seen and torch_private.sequence_number(made) > oldest:
+                seen.add(made)
+                edges = [edge for edge in made.next_functions if edge[0] is not None]
+                if any(_key(*edge) in observed for edge in edges):
+                    raise _not_in_fp16("A hook or retain_grad() on an output from which another is made")
+                pending += [child for child, _ in edges]
+
+
+def _source(node: Any) -> tuple[Any, int]:
+    return node.next_functions[0]
+
+
+def _key(node: Any, slot: int) -> tuple[int, int]:
+    return torch_private.sequence_number(node), slot
+
+
+torch_private.on_first_hook(_ScaleGradient, _Results.note_hooks)
 
 
 class Border:
@@ -74,6 +118,8 @@ class Border:
         result = map_tensors(result, lambda tensor: cross(tensor, torch.promote_types(tensor.dtype, torch.float32)))
         for holder in (result, call, *(self._snapshot.changed_containers() if self._snapshot else ())):
             _replace_hidden(holder, cross)
+        if len(copies := [copy for tensor, copy in self._left.values() if copy is not tensor]) > 1:
+            _Results(copies)
         return result
 
 
