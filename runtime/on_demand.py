@@ -6,6 +6,7 @@ memory until an op has read it, or until the module's forward or the autograd no
 
 import contextlib
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
@@ -52,6 +53,8 @@ class Place(NamedTuple):
 class Scope:
     """One eager run of a module's forward."""
 
+    only_ops: bool
+    """Whether it is known to launch no foreign kernel."""
     start: int = field(default_factory=torch_private.next_sequence_number)
     inner: list[range] = field(default_factory=list)
     """The sequence numbers of the autograd nodes that the modules which it called have made."""
@@ -78,7 +81,9 @@ class Gatherer:
         self._last: int | None = None
         self._scopes: list[Scope] = []
         self._holds: dict[tuple[int, int], _Hold] = {}
-        self._lazy: dict[tuple[int, int], weakref.WeakValueDictionary[int, LazyWeight]] = {}
+        self._lazy: dict[tuple[int, int], weakref.WeakValueDictionary[int, LazyWeight]] = defaultdict(
+            weakref.WeakValueDictionary
+        )
         self._backed: dict[int, set[int]] = {}
         """For each gathered bucket, the slots whose lazy weights have its memory."""
 
@@ -106,15 +111,20 @@ class Gatherer:
     # Memory for foreign kernels.
 
     @contextlib.contextmanager
-    def scope(self) -> Iterator[Scope]:
-        self._scopes.append(scope := Scope())
+    def scope(self, only_ops: bool) -> Iterator[Scope]:
+        self._scopes.append(scope := Scope(only_ops))
         try:
             yield scope
         finally:
             self._scopes.pop()
-            self._holds = {key: hold for key, hold in self._holds.items() if hold.scope is not scope}
+            if scope.read:
+                self._holds = {key: hold for key, hold in self._holds.items() if hold.scope is not scope}
             if self._scopes:
                 self._scopes[-1].inner.append(range(scope.start, torch_private.next_sequence_number()))
+
+    @property
+    def only_ops_run(self) -> bool:
+        return bool(self._scopes) and self._scopes[-1].only_ops
 
     def hold(self, place: Place, has_address: bool = False) -> None:
         key, scope = (place.bucket, place.slot), self._scopes[-1] if self._scopes else None
@@ -128,13 +138,13 @@ class Gatherer:
         whole = self.whole(place.bucket)
         if place.slot not in self._backed.setdefault(place.bucket, set()):
             self._backed[place.bucket].add(place.slot)
-            for lazy in list(self._lazy.get(key, {}).values()):
+            for lazy in list(self._lazy[key].values()):
                 lazy.back_with(whole)
 
     def adopt(self, lazy: "LazyWeight") -> None:
         bucket, slot = lazy.zfx_place.bucket, lazy.zfx_place.slot
         if not self.machine.states[bucket].keeps_weights_whole:
-            self._lazy.setdefault((bucket, slot), weakref.WeakValueDictionary())[id(lazy)] = lazy
+            self._lazy[bucket, slot][id(lazy)] = lazy
             if slot in self._backed.get(bucket, ()):
                 lazy.back_with(self._gathered[bucket])
 
@@ -150,7 +160,7 @@ class Gatherer:
         for bucket in [bucket for bucket in self._gathered if bucket not in held][:excess]:
             del self._gathered[bucket]
             for slot in self._backed.pop(bucket, ()):
-                for lazy in list(self._lazy.get((bucket, slot), {}).values()):
+                for lazy in list(self._lazy[bucket, slot].values()):
                     lazy.back_with(None)
 
     # Gathering.
@@ -210,6 +220,8 @@ class LazyWeight(torch.Tensor):
     def zfx_hold(self, has_address: bool = False) -> None:
         """Makes its memory readable by code that bypasses the dispatcher."""
         place = self.zfx_place
+        if place.gatherer.only_ops_run and not has_address:
+            return
         if not place.gatherer.machine.states[place.bucket].keeps_weights_whole:
             place.gatherer.hold(place, has_address)
         elif "zfx_no_memory" not in vars(self):

@@ -135,7 +135,8 @@ class Session:
             self._eager.pop()
 
     def _run_eagerly(self, entry: Entry, args: tuple, kwargs: dict[str, Any]) -> Any:
-        with self.engine.gatherer.scope() as scope:
+        is_torchs = str(getattr(entry.__wrapped__, "__module__", "")).startswith("torch.nn.")
+        with self.engine.gatherer.scope(only_ops=is_torchs and not torch_private.child_dict(entry.module)) as scope:
             result = entry.__wrapped__(*args, **kwargs)
         if scope.read and torch.is_grad_enabled():
             hold_weights_in_backward(result, scope)
