@@ -52,8 +52,8 @@ class Shard(Routed, DTensor):
 
     def full_tensor(self, *, grad_placements: Any = None) -> torch.Tensor:
         with torch_private.without_torch_function():
-            if not is_sharded(self) or self.placements[0].dim:  # type: ignore[attr-defined]
-                return _differentiable(self, self.detach().full_tensor())
+            if not is_sharded(self) or not _is_by_rows(self):
+                return _differentiable(self, _gathered(self))
             if mirrors.home_of(self) and mirrors.is_known(self) and not mirrors.is_rounded(self):
                 return _differentiable(self, mirrors.known_whole(self, copy=True))
             _meet([self], "full_tensor")
@@ -183,7 +183,8 @@ def _is_by_rows(tensor: Any) -> bool:
 
 
 def _alias(tensor: Shard) -> Shard:
-    alias = tensor.detach()
+    with torch.inference_mode(tensor.is_inference()):  # Autograd is about to give it the same version counter.
+        alias = tensor.detach()
     alias.__class__ = Derived if isinstance(tensor, Derived) else GuardedShard
     mirrors.note(alias, source=mirrors.source_of(tensor))
     return alias
@@ -255,7 +256,8 @@ def _meet(shards: list[Any], name: str) -> None:
 def _gathered(tensor: Any) -> torch.Tensor:
     if isinstance(tensor, Shard) and _is_by_rows(tensor):
         return gather_whole(tensor, world_of(tensor)).to(tensor.device)
-    return tensor.detach().full_tensor()
+    with torch.no_grad():
+        return DTensor.full_tensor(tensor).detach()
 
 
 def _stand_ins(tensors: list[Any], name: str, exact: bool = False) -> dict[int, torch.Tensor]:

@@ -132,7 +132,7 @@ def _catch(gradient: torch.Tensor | None) -> None:
         handle.remove()
         with torch_private.without_torch_function():
             master = vars(leaf).get("zfx_master", leaf)
-            master.zfx_engine.outside.receive(master, gradients[0])
+            master.zfx_engine.outside.catch(master, gradients[0])
         return (None,)
 
     # Only a node's hook can drop a gradient, and a node that is kept for good would keep the model alive.

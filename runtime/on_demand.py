@@ -20,6 +20,7 @@ from zfx.ir.dtypes import PRODUCT_FUNCTIONS, lower_operands, reconcile
 from zfx.ir.effects import schema_of
 from zfx.runtime.agreement import Kind
 from zfx.runtime.buffers import Buffer
+from zfx.runtime.edits import Leading
 from zfx.runtime.machine import Machine
 from zfx.runtime.streams import Event
 
@@ -280,6 +281,8 @@ class LazyWeight(torch.Tensor):
     @classmethod
     @torch_private.without_dynamo
     def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:
+        if any(issubclass(kind, Leading) for kind in types):
+            return NotImplemented
         with torch_private.without_torch_function():
             # Autograd must see this cast, as the product that gives the weight's gradient has no weight in it.
             if getattr(func, "__name__", "").strip("_") in PRODUCT_FUNCTIONS:

@@ -42,7 +42,8 @@ def for_pickle(tensor: Any) -> torch.Tensor:
             "Save a file on every rank, or use zfx.save, or zfx.full_state_dict for whole weights.",
             stacklevel=3,
         )
-        return tensor.detach().clone()  # A view would bring its whole bucket.
+        with torch.no_grad():
+            return tensor.clone()  # A view would bring its whole bucket.
 
 
 def refuse_other_rows(pairs: Iterable[tuple[str, Any, Any]]) -> None:

@@ -14,7 +14,6 @@ from zfx.capture.interception import Interception
 from zfx.engine.budget import initial_setting
 from zfx.engine.check import Check, check_interval
 from zfx.engine.engine import Engine
-from zfx.engine.placement import REPLACED
 from zfx.errors import OptionError
 from zfx.ir.layout import describe_parameters, plan_layout
 from zfx.ir.setting import Pass, Setting, Strategy
@@ -110,7 +109,7 @@ def _check_model(model: Any) -> None:
         if isinstance(module, torch.jit.ScriptModule) and (module is model or list(module.parameters())):
             raise OptionError(f"{what} is TorchScript: compile the plain torch.nn.Module instead.")
     for name, parameter in model.named_parameters():
-        if parameter in REPLACED or hasattr(parameter, "zfx_engine"):
+        if hasattr(parameter, "zfx_engine"):
             raise OptionError(f"{name} belongs to a compiled model already: compile both models as one module.")
         if isinstance(parameter, DTensor):
             raise OptionError(f"{name} is sharded already: compile the plain model, without fully_shard.")

@@ -8,16 +8,17 @@ from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
 
 from zfx import torch_private
 from zfx.access.block_edits import ALIKE, Source, check_source, failing_together, fingerprint, kept_edits, warn_of_loss
 from zfx.access.roll_call import all_attend
 from zfx.capture.interception import Entry
 from zfx.engine.engine import Engine
-from zfx.engine.placement import REPLACED
 from zfx.errors import OptionError, ZfxError
 from zfx.runtime.agreement import digest
 from zfx.runtime.masters import Master, user_attributes
+from zfx.runtime.references import master_of
 from zfx.runtime.whole import gather_whole, is_sharded, mark_edited, scatter_whole
 
 Weights = torch.nn.Module | torch.Tensor | Iterable[torch.nn.Module | torch.Tensor | None]
@@ -25,6 +26,9 @@ Weights = torch.nn.Module | torch.Tensor | Iterable[torch.nn.Module | torch.Tens
 # Seconds for which a rank that may be alone in a block waits for the others.
 PATIENCE_TO_READ = 2.0
 PATIENCE_TO_EDIT = 10.0
+
+_COPIES = WeakIdKeyDictionary()
+"""The master that each gathered copy stands for."""
 
 
 @contextlib.contextmanager
@@ -49,8 +53,7 @@ def gathered_for(weights: Weights, source: Source, caller: str, argument: str) -
     for item in items:
         owner = None
         for parameter in _parameters_of(item):
-            master = parameter if isinstance(parameter, Master) else REPLACED.get(parameter)
-            if master is not None:
+            if isinstance(master := _master_behind(parameter), Master):
                 owner = master.zfx_engine
                 masters.setdefault(owner, {})[id(master)] = master
         if owner is not None and isinstance(item, torch.nn.Module):
@@ -65,6 +68,14 @@ def gathered_for(weights: Weights, source: Source, caller: str, argument: str) -
                 doing = f"{caller}({names[0]}{others}, {argument}={None if source is ALIKE else source})"
                 stack.enter_context(_gathered(engine, list(chosen.values()), buffers.get(engine, []), source, doing))
         yield
+
+
+def _master_behind(parameter: Any) -> Any:
+    return (
+        parameter
+        if parameter is None or isinstance(parameter, Master)
+        else _COPIES.get(parameter, master_of(parameter))
+    )
 
 
 def _parameters_of(item: Any) -> Iterable[Any]:
@@ -151,11 +162,11 @@ class Lender:
         vars(whole).update(user_attributes(master))
         if whole.requires_grad:
             whole.register_hook(_refuse_gradient)
-        REPLACED[whole] = master
+        _COPIES[whole] = master
         return whole
 
     def lend(self, parameter: Any) -> torch.Tensor:
-        master: Any = parameter if isinstance(parameter, Master) else REPLACED.get(parameter, parameter)
+        master = _master_behind(parameter)
         if id(master) in self.wholes and not _is_running(self.engine):
             return self.wholes[id(master)]
         return self.outer.lend(master)

@@ -33,6 +33,8 @@ class Outside:
         self.engine, self.machine = engine, engine.machine
         self._gatherer = _Gatherer(engine.machine, lambda: engine.backward.begin(False))
         self._waiting: dict[int, dict[int, torch.Tensor]] = {}
+        self._scaled: set[int] = set()
+        """The masters that a Function took within the model, where gradients carry the loss scale."""
         self._backward: int | None = None
 
     # Reading.
@@ -42,6 +44,8 @@ class Outside:
         engine = self.engine
         lent = {id(master): engine.interception.handler.lend(master) for master in masters}
         in_function = engine.session is None and torch_private.in_custom_function()
+        if engine.session is not None and self.machine.scaler is not None and torch_private.in_custom_function():
+            self._scaled.update(lent)
         if not (in_function and torch_private.in_backward()):
             masters = [master for master in masters if lent[id(master)] is master]
         name, tensors = op_names.name_of(func), op_names.tensors_in((*args, *kwargs.values()))
@@ -84,6 +88,11 @@ class Outside:
 
     # Gradients.
 
+    def catch(self, master: Any, gradient: torch.Tensor) -> None:
+        """Takes what has reached the parameter itself."""
+        scaler = self.machine.scaler
+        self.receive(master, gradient * scaler.inverse[0] if scaler and id(master) in self._scaled else gradient)
+
     @torch_private.without_dynamo
     def receive(self, master: Any, gradient: torch.Tensor) -> None:
         """Takes this rank's own gradient for the whole parameter."""
@@ -121,6 +130,7 @@ class Outside:
         while self._waiting:
             self._reduce(next(iter(self._waiting)))
         self._gatherer.release()
+        self._scaled.clear()
 
     def _reduce(self, bucket: int) -> None:
         machine, sums = self.machine, self._waiting.pop(bucket)

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DeviceMesh
-from torch.utils.weak import WeakIdKeyDictionary
 
 from zfx import torch_private
 from zfx.ir.layout import Bucket
@@ -22,9 +21,6 @@ from zfx.runtime.mirrors import notes
 from zfx.runtime.references import take_over
 from zfx.runtime.state import BucketState, Storage
 from zfx.runtime.world import World
-
-REPLACED = WeakIdKeyDictionary()
-"""The master that took the place of each original parameter."""
 
 
 def allocate_states(
@@ -87,7 +83,6 @@ def adopt_parameters(model: torch.nn.Module, states: list[BucketState], world: W
             if slot.name in with_gradients and state.gradient is not None:
                 master.grad = distribute_like(_mean_gradient(original, world).to(master.dtype), master).clone()
             take_over(original, master)
-            REPLACED[original] = master
             for container, key in homes.pop(id(original)):
                 container[key] = master
         state.release_pages()

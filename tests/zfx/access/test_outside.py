@@ -115,6 +115,30 @@ def test_every_road_gives_the_mean_gradient(ranks, size, options):
     run(ranks, size, take_all_roads, options)
 
 
+class Holder(Body):
+    def forward(self, x):
+        head, scale = self.held()
+        return FusedLoss.apply(super().forward(x), head) + (self.layer.bias * scale).sum()
+
+
+def hold_within_forward(options):
+    gradients = []
+    for ranks in ([dist.get_rank()], [0, 1]):
+        model = seeded(Holder)
+        model.held = lambda pair=(model.head.weight, model.scale): pair
+        if len(ranks) == 1:
+            zfx.compile(model, loss_scale=LossScale(initial=64), **options)
+        for rank in ranks:
+            (model(torch.full((2, 4), rank + 0.5)) / len(ranks)).backward()
+        gradients.append([whole(parameter.grad) for parameter in model.parameters()])
+    torch.testing.assert_close(*gradients, atol=1e-2, rtol=1e-2)
+
+
+@pytest.mark.parametrize("options", [{"stage": 2, "precision": "fp16"}, {"stage": 3}], ids=str)
+def test_references_that_forward_holds_train(ranks, options):
+    ranks(2).run(hold_within_forward, options)
+
+
 def count_rounds(stage):
     counts = []
     for layers in (2, 20):
