@@ -140,17 +140,22 @@ class Agreement:
             for group in self._gloo_groups:
                 hang_up(group)
 
-    @contextlib.contextmanager
-    def _talking(self, doing: str) -> Iterator[None]:
+    def _check_fault(self, doing: str) -> None:
         if self.fault is not None:
             raise CollectiveError(
                 f"This rank has left the others after an earlier error, so it can't go on with {doing}: {self.fault}\n"
                 "Start again from the last checkpoint."
             )
+
+    @contextlib.contextmanager
+    def _talking(self, doing: str) -> Iterator[None]:
+        self._check_fault(doing)
         try:
             yield
         except BaseException as error:
             is_backends = isinstance(error, RuntimeError) and not interrupts.was_forced(error)
+            if is_backends:  # Another thread may have given up meanwhile.
+                self._check_fault(doing)
             reported = lost_contact(doing, error) if is_backends else error
             self.give_up(reported)
             if reported is error:

@@ -51,11 +51,7 @@ class Hold:
         """Whether a long wait is to be expected, so that it forces no handler."""
         if _on_main_thread():
             if not _holds:
-                for number in SIGNALS:
-                    if callable(handler := signal.getsignal(number)):
-                        _replaced.add(number)
-                        if not isinstance(handler, _Deferring):
-                            signal.signal(number, _Deferring(handler))
+                _set_handlers_aside()
             _holds.append(self)
 
     def __enter__(self) -> "Hold":
@@ -65,14 +61,13 @@ class Hold:
         self.release()
 
     def release(self, may_raise: bool = True) -> None:
+        """Where a handler's exception would be lost, as in a finalizer, it runs a moment later."""
         if self in _holds:
             _holds.remove(self)
             if may_raise and _on_main_thread():
                 _resume()
             elif _pending and not _holds:
-                for number in list(_pending):
-                    resend = (threading.main_thread().ident, number)
-                    threading.Timer(POLL_SECONDS, signal.pthread_kill, resend).start()
+                threading.Timer(POLL_SECONDS, _signal_again).start()
 
 
 class _Deferring:
@@ -87,6 +82,19 @@ class _Deferring:
             _resume()
         elif number == signal.SIGINT and now - since > SECONDS_OF_ECHO:
             _force()
+
+
+def _set_handlers_aside() -> None:
+    for number in SIGNALS:
+        if callable(handler := signal.getsignal(number)):
+            _replaced.add(number)
+            if not isinstance(handler, _Deferring):
+                signal.signal(number, _Deferring(handler))
+
+
+def _signal_again() -> None:
+    for number in list(_pending):
+        signal.pthread_kill(threading.main_thread().ident or 0, number)
 
 
 def _resume() -> None:
@@ -124,6 +132,7 @@ def deliver() -> None:
         _run_handlers()
     finally:
         _holds[:] = holds
+        _set_handlers_aside()
 
 
 def expect(seconds: float) -> bool:

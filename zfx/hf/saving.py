@@ -7,6 +7,7 @@ import torch
 
 from zfx.capture.interception import Untouched
 from zfx.engine.engine import Engine
+from zfx.runtime.interrupts import Hold
 from zfx.runtime.whole import gather_whole
 
 
@@ -19,12 +20,13 @@ class _WholeWeights(Untouched, dict[int, torch.Tensor]):
 def whole_on_writers(engine: Engine, dtypes: Mapping[str, torch.dtype], writes: bool) -> Iterator[None]:
     """Within the block, a rank that `writes` sees whole weights on the host. All ranks enter, and share any error."""
     engine.machine.check_health()
-    engine.world.agreement.together("trainer.save_model, which gathers weights from every rank")
-    wholes = _WholeWeights()
-    for name, master in engine.masters.items():
-        whole = gather_whole(master, engine.world)
-        if writes:
-            wholes[id(master)] = torch.nn.Parameter(whole.to("cpu", dtypes[name]), master.requires_grad)
-        engine.machine.states[engine.layout.places[name][0].index].release_pages()
-    with engine.world.all_or_none("trainer.save_model"), engine.interception.handled_by(wholes):
-        yield
+    with Hold():
+        engine.world.agreement.together("trainer.save_model, which gathers weights from every rank")
+        wholes = _WholeWeights()
+        for name, master in engine.masters.items():
+            whole = gather_whole(master, engine.world)
+            if writes:
+                wholes[id(master)] = torch.nn.Parameter(whole.to("cpu", dtypes[name]), master.requires_grad)
+            engine.machine.states[engine.layout.places[name][0].index].release_pages()
+        with engine.world.all_or_none("trainer.save_model"), engine.interception.handled_by(wholes):
+            yield

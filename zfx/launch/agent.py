@@ -76,7 +76,7 @@ class Agent(threading.Thread):
     def failed_save(self) -> str:
         """Whoever stopped the job must hear if it left no checkpoint. Other errors only follow from the stop."""
         for error in sorted(self._errors().values(), key=lambda error: error["time"]):
-            if f"{os.sep}checkpoint{os.sep}saving.py" in error["text"]:
+            if error["in_save"]:
                 return f"\nThen the save failed on rank {error['rank']}: {error['text'].splitlines()[-1]}"
         return ""
 

@@ -59,8 +59,10 @@ def main(folder: Path, script: str, arguments: list[str]) -> None:
 def _report(error: BaseException, file: Path, rank: int) -> int:
     """Gives the exit status."""
     text, status = _describe(error)
+    modules = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)}
+    facts = {"rank": rank, "text": text, "status": status, "in_save": "zfx.checkpoint.saving" in modules}
     try:
-        _write_whole(file, json.dumps({"time": time.time(), "rank": rank, "text": text, "status": status}))
+        _write_whole(file, json.dumps({"time": time.time(), **facts}))
     except OSError:
         print(text, file=sys.stderr)
     return status

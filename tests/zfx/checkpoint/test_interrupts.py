@@ -153,6 +153,21 @@ def test_a_rank_whose_signal_is_late_follows_and_without_one_all_are_refused(ran
     ranks(2).run(signal_late, tmp_path, seconds)
 
 
+def signal_in_failing_backward(path):
+    model, optimizer = build()
+    x = torch.ones(2, 4, requires_grad=True)
+    x.register_hook(lambda _: signal.raise_signal(signal.SIGTERM) or 1 / 0)
+    with handled_by(signal.default_int_handler), pytest.raises(KeyboardInterrupt):
+        with contextlib.suppress(ZeroDivisionError):
+            model(x).backward()
+        time.sleep(30)
+    zfx.save(path, model, optimizer)
+
+
+def test_a_signal_is_not_lost_with_a_backward_that_fails(ranks, tmp_path):
+    ranks(2).run(signal_in_failing_backward, tmp_path)
+
+
 def get_stuck(path, in_own_collective):
     """Rank 1 waits for rank 0 where no signal reaches it, or stays away while rank 0 waits."""
     model, optimizer = build()

@@ -82,7 +82,7 @@ def two_nodes(start, script, ranks=(1, 1)):
 
 
 def eventually(condition):
-    deadline = time.monotonic() + 150
+    deadline = time.monotonic() + 60
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.02)
@@ -204,7 +204,7 @@ while True:
 
 
 def test_a_save_after_sigterm_may_outlast_the_grace_period_and_its_failure_is_shown(start, tmp_path):
-    launch = start(SAVES_ON_SIGTERM, grace=2)
+    launch = start(SAVES_ON_SIGTERM, "--num_gpus=2", grace=2)
     pids(tmp_path, 2)
     os.kill(launch.process.pid, signal.SIGTERM)
     assert launch.finish() == 143
