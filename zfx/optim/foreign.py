@@ -52,6 +52,8 @@ def _before_step(optimizer: torch.optim.Optimizer, args: tuple, kwargs: dict[str
             raise ZfxError(
                 "LBFGS runs the model inside its step, which needs one rank and no fp16: use another optimizer."
             )
+        _UNDER_WAY[optimizer] = contextlib.ExitStack()
+        _UNDER_WAY[optimizer].enter_context(Hold(during=sys._getframe(1)))
         return None
     closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
     if callable(closure):
