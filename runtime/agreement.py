@@ -86,6 +86,7 @@ class Span:
         self.hold = interrupts.Hold()
         self.began = time.monotonic()
         agreement.diverged &= bool(agreement.spans)
+        agreement.is_settled = False
         agreement.spans.append(self)
 
     def __enter__(self) -> "Span":
@@ -105,7 +106,7 @@ class Span:
         if agreement.fault is not None or isinstance(error, OutOfStepError):
             return
         if not any(outer.collective for outer in agreement.spans):
-            if self.collective or agreement.diverged:
+            if (self.collective or agreement.diverged) and not agreement.is_settled:
                 agreement.done(self.end, self.doing)
         elif self.collective and self.end is End.BACKWARD:  # Its gradients must be complete now.
             agreement.done(End.INNER_BACKWARD, self.doing)
@@ -122,11 +123,16 @@ class Agreement:
         self.longest_span = 0.0
         self.diverged = False
         """Whether the ranks have asked for different things since they last met."""
+        self.is_settled = False
+        """Whether in the latest round all ranks announced the same schedule as the last of their span."""
         self.fault: str | None = None
         """Why this rank has left the others for good."""
-        self.rounds = 0
         self._models = 0
         self._rounds = Rounds(group, len(Request._fields) + 1) if group is not None else None
+
+    @property
+    def rounds(self) -> int:
+        return 0 if self._rounds is None else self._rounds.count
 
     def register(self, server: Server) -> int:
         self._models += 1
@@ -165,7 +171,7 @@ class Agreement:
     def _round(self, request: Request, last: bool, doing: str, timeout: timedelta) -> tuple[list[Request], bool]:
         """Every rank's request, and whether each is the last of its span."""
         assert self._rounds is not None
-        self.rounds += 1
+        self.is_settled = False
         with self._talking(doing):
             rows = self._rounds.run((*request, last), timeout)
         return [Request(*row[:-1]) for row in rows], all(row[-1] for row in rows)
@@ -179,8 +185,7 @@ class Agreement:
         while self.size > 1:
             requests, all_last = self._round(request, last, doing, self.timeout)
             if requests.count(request) == self.size:
-                if all_last:
-                    self.spans[0].collective = self.diverged = False
+                self.is_settled = all_last
                 break
             self.diverged = True
             winner = min(requests, key=Request.urgency)

@@ -36,9 +36,11 @@ def lost_contact(doing: str, error: BaseException) -> BaseException:
 
 def hang_up(group: Any) -> None:
     """Ends every wait on a gloo group, here and on the other ranks: gloo closes all its connections on a timeout."""
-    with contextlib.suppress(RuntimeError), torch.inference_mode(False):
+    with torch.inference_mode(False):
         nothing = torch.zeros(1, device="cpu")
-        group.recv([nothing], (group.rank() + 1) % group.size(), _UNUSED_TAG).wait(timedelta(milliseconds=1))
+    for peer in set(range(group.size())) - {group.rank()}:  # A connection that is closed already can't time out.
+        with contextlib.suppress(RuntimeError):
+            group.recv([nothing], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
 
 class Rounds:

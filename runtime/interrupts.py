@@ -171,5 +171,6 @@ def is_handling() -> bool:
         with contextlib.suppress(AttributeError):
             codes.add((handler.handler if isinstance(handler, _Deferring) else handler).__code__)  # type: ignore[union-attr]
     error = sys.exception()
-    frames = [*_stack(sys._getframe()), *(frame for frame, _ in traceback.walk_tb(error and error.__traceback__))]
+    raised_in = traceback.walk_tb(error.__traceback__ if error else None)
+    frames = [*_stack(sys._getframe()), *(frame for frame, _ in raised_in)]
     return isinstance(error, KeyboardInterrupt | SystemExit) or any(frame.f_code in codes for frame in frames)

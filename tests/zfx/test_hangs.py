@@ -14,6 +14,7 @@ from tests.ranks import fresh_ranks
 from tests.training import seeded
 from zfx.engine.engine import Engine
 from zfx.errors import ZfxError
+from zfx.runtime.agreement import Agreement
 
 PATHS = ("graph", "eager root", "eager body", "no weights")
 
@@ -129,12 +130,12 @@ def test_a_script_may_run_its_own_collectives_between_calls(ranks, script, stage
 
 def rounds_of_a_steady_step(stage):
     model = pair_of_models(stage)[0]
-    optimizer, rounds = zfx.optim.SGD(model.parameters(), lr=0.1), Engine.of(model).world.agreement._rounds
+    optimizer, agreement = zfx.optim.SGD(model.parameters(), lr=0.1), Engine.of(model).world.agreement
     for _ in range(2):
-        before = rounds.count
+        before = agreement.rounds
         model(batch()).backward()
         optimizer.step()
-    return rounds.count - before
+    return agreement.rounds - before
 
 
 @pytest.mark.parametrize(("stage", "rounds"), [(2, 3), (3, 4)])
@@ -165,3 +166,20 @@ def test_a_local_error_is_not_blamed_on_the_others_who_stop_at_once(error):
     assert str(error) in own
     assert "Lost contact" not in own
     assert issubclass(kind, type(error))
+
+
+def give_up_in_a_ring():
+    """Beyond 8 ranks a round is a ring, in which most ranks wait for one that is not the cause."""
+    agreement = Agreement(dist.new_group())
+    agreement.together("a first round")
+    dist.barrier()
+    if dist.get_rank() == 3:
+        agreement.give_up(RuntimeError("its own cause"))
+    with pytest.raises(ZfxError, match="its own cause" if dist.get_rank() == 3 else "Lost contact"):
+        agreement.together("a second round")
+    dist.barrier()
+
+
+def test_all_of_many_ranks_hear_at_once_that_one_gave_up():
+    with fresh_ranks(9) as group:
+        group.run(give_up_in_a_ring)

@@ -89,7 +89,7 @@ def holders(folder: Path, purpose: str, besides: str = "") -> set[str]:
         now = {file: touched for file in watched if (touched := _touched_at(file)) is not None}
         if alive := {locks[file]["job"] for file in now if now[file] != watched[file]}:
             return alive
-        watched = now
+        watched = {file: watched[file] for file in now}
     for file in locks:
         with contextlib.suppress(OSError):
             file.unlink()
