@@ -101,6 +101,11 @@ def shares_storage(tensor: torch.Tensor) -> bool:
     return torch._C._storage_Use_Count(storage._cdata) > 2 or tensor._use_count() > 1  # type: ignore[attr-defined]
 
 
+def is_batched(tensor: torch.Tensor) -> bool:
+    """Whether it stands for several, under vmap or `is_grads_batched`."""
+    return torch._C._functorch.is_legacy_batchedtensor(tensor) or torch._C._functorch.is_batchedtensor(tensor)
+
+
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
 

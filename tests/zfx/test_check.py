@@ -186,6 +186,11 @@ def test_a_choice_that_rounding_tips_raises_no_alarm():
     zfx.optim.SGD(model.parameters(), lr=0.1).step()
 
 
+def test_a_batched_backward_passes_unchecked():
+    model, plain = compiled(seeded(lambda: nn.Linear(3, 2)), 1), seeded(lambda: nn.Linear(3, 2))
+    assert torch.equal(torch.autograd.functional.jacobian(model, torch.ones(3), vectorize=True), plain.weight)
+
+
 def bad_intervals():
     rank = rank_and_size()[0]
     for interval, message in (("often", "is 'often'"), (-rank, "is '-1'"), (rank + 1, "disagree on ZFX_CHECK")):

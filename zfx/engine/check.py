@@ -103,7 +103,7 @@ class CheckedCall(Call):
         self._rounding = max(TOLERANCES.get(dtype, 0.0) for dtype in dtypes) or TOLERANCES[torch.float32]
         self.tolerance = self._rounding
         self._choices = Choices()
-        self._chose_alike = True
+        self._chose_alike = self._watches = True
         self._trail: Trail
         self._twins: dict[int, torch.Tensor] = {}
         """The eager value of each of the graph's outputs."""
@@ -141,7 +141,12 @@ class CheckedCall(Call):
 
     def _run_backward(self, variant: Variant, sweep: Sweep, saved: Any, tangents: dict[int, Any]) -> dict[Any, Any]:
         eager, names = self.eager, variant.setting.gradients
-        if variant.setting.probe is not None or not self._chose_alike or not tangents.keys() <= self._twins.keys():
+        self._watches = (
+            self._chose_alike
+            and variant.setting.probe is None
+            and all(i in self._twins and not torch_private.is_batched(tangent) for i, tangent in tangents.items())
+        )
+        if not self._watches:
             return super()._run_backward(variant, sweep, saved, tangents)
         self.tolerance = self._rounding * (LENIENCE if variant.setting.options.fuse else 1)
         eager.backward([(self._twins[i], tangent, i in sweep.settled) for i, tangent in tangents.items()])
@@ -170,6 +175,8 @@ class CheckedCall(Call):
         self.check.report(module, f"In backward, the gradient of {subject} {self._by(wrong[key])}")
 
     def _run(self, variant: Variant, phase: Phase, values: list[Any], *others: Any, **options: Any) -> Any:
+        if not self._watches:
+            return super()._run(variant, phase, values, *others, **options)
         self._trail = Trail(phase, self.tolerance / 2)
         for given in values if phase is Phase.FORWARD else ():
             self._trail.add(given)
