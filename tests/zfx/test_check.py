@@ -56,7 +56,7 @@ def train(interval, is_partly_eager, options):
         for micro in range(2):
             with contextlib.nullcontext() if micro else model.no_sync():
                 loss, logits = model(batch_for(tokens, step, rank, micro), rank)
-                if step == 1:
+                if step == 1 and options.get("precision") != "fp16":
                     logits.retain_grad()
                 (loss + logits.float().square().mean()).backward()
         optimizer.step()

@@ -135,7 +135,7 @@ def _to_file(storage: torch.UntypedStorage) -> torch.UntypedStorage:
             # Unlike a write through the mapping, this reports a full disk.
             file.write((ctypes.c_char * nbytes).from_address(storage.data_ptr()))
             file.flush()
-            return torch.UntypedStorage.from_file(file.name, shared=True, nbytes=nbytes)
+            return torch.UntypedStorage.from_file(file.name, shared=True, nbytes=nbytes)  # type: ignore[return-value]
     except OSError as error:
         raise DiskError(
             f"zero.Init can't keep a weight of {readable_size(nbytes)} in {folder}: {error.strerror}. "

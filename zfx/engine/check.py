@@ -166,8 +166,8 @@ class CheckedCall(Call):
         self._deviations[key] = deviation(gradient, self.eager.gradients.get(key), self._floors.get(key, 0.0))
 
     def _report_backward(self, wrong: dict[str | int, float]) -> None:
-        key = next((seen for seen in self.eager.gradients_seen if isinstance(seen, str) and seen in wrong), None)
-        key = key or next(iter(wrong))
+        in_order = [seen for seen in self.eager.gradients_seen if isinstance(seen, str)]
+        key = next(key for key in (*in_order, *wrong) if key in wrong)
         earlier = itertools.takewhile(lambda seen: seen != key, self.eager.gradients_seen)
         owner = key.rpartition(".")[0] if isinstance(key, str) else self.region
         module = self._trail.culprit([seen for seen in earlier if isinstance(seen, Landmark)], owner)
