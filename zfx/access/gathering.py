@@ -19,7 +19,8 @@ from zfx.errors import OptionError, ZfxError
 from zfx.runtime.agreement import digest
 from zfx.runtime.masters import Master, user_attributes
 from zfx.runtime.references import master_of
-from zfx.runtime.whole import gather_whole, is_sharded, mark_edited, scatter_whole
+from zfx.runtime.mirrors import is_known, is_rounded, is_sharded
+from zfx.runtime.whole import gather_whole, mark_edited, scatter_whole
 
 Weights = torch.nn.Module | torch.Tensor | Iterable[torch.nn.Module | torch.Tensor | None]
 
@@ -129,10 +130,11 @@ class Lender:
     def _meet(self) -> tuple[bool, bool]:
         """Whether the masters are gathered, and if not, whether the working weights are less precise than they."""
         engine = self.engine
-        shards = [m for m in self.masters.values() if is_sharded(m) and self.outer.lend(m) is m]
-        states = {self._place(master)[0] for master in shards}
-        if self.may_be_alone and all(state.keeps_weights_whole and not state.was_edited() for state in states):
-            if all(state.weight.tensor.dtype == state.master.tensor.dtype for state in states):
+        with torch_private.without_torch_function():
+            masters = [master for master in self.masters.values() if self.outer.lend(master) is master]
+            are_known, are_rounded = all(map(is_known, masters)), any(map(is_rounded, masters))
+        if self.may_be_alone and are_known:
+            if not are_rounded:
                 return False, False
             # A loop over parameters on one rank shouldn't wait for each.
             waits = time.monotonic() > Lender._last_alone + PATIENCE_TO_READ

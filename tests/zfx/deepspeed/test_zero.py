@@ -106,6 +106,8 @@ def read_alone(stage, precision):
     with GatheredParameters(model[0].bias, modifier_rank=1):
         for subject in (model, reference):
             subject[0].bias.data.fill_(2)
+    for subject in (model, reference):
+        subject[1].bias.data.fill_(5)
     with mock.patch.object(gathering, "PATIENCE_TO_READ", 0.1):
         if dist.get_rank() == 0:
             with GatheredParameters(model.parameters()):
