@@ -18,8 +18,8 @@ from zfx.engine.engine import Engine
 from zfx.errors import OptionError, ZfxError
 from zfx.runtime.agreement import digest
 from zfx.runtime.masters import Master, user_attributes
-from zfx.runtime.references import master_of
 from zfx.runtime.mirrors import is_known, is_rounded, is_sharded
+from zfx.runtime.references import master_of
 from zfx.runtime.whole import gather_whole, mark_edited, scatter_whole
 
 Weights = torch.nn.Module | torch.Tensor | Iterable[torch.nn.Module | torch.Tensor | None]
