@@ -34,6 +34,7 @@ class Routed:
     __slots__ = ()
 
     @classmethod
+    @torch_private.without_dynamo
     def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:
         if any(issubclass(kind, Leading) for kind in types):
             return NotImplemented
@@ -46,6 +47,8 @@ class Routed:
 
 class Shard(Routed, DTensor):
     __slots__ = ()
+    # torch.compile would take it for a plain DTensor, and go around its torch function.
+    __tensor_flatten__ = torch_private.Absent()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return for_pickle(self).__reduce_ex__(protocol)

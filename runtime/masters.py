@@ -82,6 +82,7 @@ class Master(Tracked, Leading):
         return _register(self.accumulation_hooks, hook)
 
     @classmethod
+    @torch_private.without_dynamo
     def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:
         kwargs = kwargs or {}
         if any(issubclass(kind, Leading) and not issubclass(kind, Master) for kind in types):
@@ -171,6 +172,7 @@ class TrackedShard(Tracked, GuardedShard):
 
 class TrackedTensor(Tracked, torch.Tensor):
     @classmethod
+    @torch_private.without_dynamo
     def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:
         if any(issubclass(kind, Leading) for kind in types):
             return NotImplemented

@@ -249,7 +249,7 @@ class LazyWeight(torch.Tensor):
     def untyped_storage(self) -> torch.UntypedStorage:
         return self._addressed().untyped_storage()
 
-    def __dlpack__(self, **options: Any) -> Any:  # type: ignore[override]
+    def __dlpack__(self, **options: Any) -> Any:
         return self.resolve().__dlpack__(**options)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:

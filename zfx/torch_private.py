@@ -5,7 +5,7 @@ import contextlib
 import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch._subclasses.fake_tensor import (
@@ -122,7 +122,17 @@ def make_wrapper(cls: type, like: torch.Tensor, device: torch.device) -> Any:
     )
 
 
-def set_memory(wrapper: torch.Tensor, storage: torch.UntypedStorage, offset: int) -> None:
+class Absent:
+    """Hides an attribute that a class inherits from one of torch's."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, instance: Any, owner: type) -> NoReturn:
+        raise AttributeError(self._name)
+
+
+def set_memory(wrapper: torch.Tensor, storage: torch.UntypedStorage, offset: Any) -> None:
     """Gives a wrapper subclass memory that C++ can read. Neither the subclass nor autograd notices."""
     with (
         without_torch_function(),
@@ -239,14 +249,19 @@ def saved_by(node: Any) -> list[tuple[Any, bool]]:
     return [(saved.data, saved.unpack_hook is not None) for saved in node._raw_saved_tensors]
 
 
-def on_first_hook(function: Any, callback: Callable[[Any, dict[int, Any]], None]) -> None:
-    """When an output of zfx's own Function first gets a hook, `callback` gets the node and the dict of hooks."""
+def on_hooks(function: Any, callback: Callable[[Any, dict[int, Any]], None]) -> None:
+    """When a node of zfx's own Function or its output gets hooks, `callback` gets the node and the dict of them."""
 
     def register(node: Any, tensor: Any) -> None:
         callback(node, tensor._backward_hooks)
-        torch._C._FunctionBase._register_hook_dict(node, tensor)  # type: ignore[attr-defined]
+        torch._C._FunctionBase._register_hook_dict(node, tensor)
 
-    function._backward_cls._register_hook_dict = register
+    def register_prehook(node: Any, hook: Any) -> Any:
+        handle = torch._C._FunctionBase.register_prehook(node, hook)
+        callback(node, handle.hooks_dict_ref())
+        return handle
+
+    function._backward_cls._register_hook_dict, function._backward_cls.register_prehook = register, register_prehook
 
 
 def has_saved_tensor_hooks() -> bool:

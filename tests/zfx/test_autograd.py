@@ -132,6 +132,13 @@ def hooks_an_output_after_editing_it(wrap):
 
 
 @habit(one_graph=True)
+def hooks_the_node_of_an_output(wrap):
+    loss, logits, *_ = wrap(Net(chain))(data())
+    logits.grad_fn.register_prehook(lambda gradients: (gradients[0] * 2,))
+    loss.backward()
+
+
+@habit(one_graph=True)
 def differentiates_by_outputs(wrap):
     model, x = wrap(Net(chain)), data().requires_grad_()
     loss, logits, (first, second), _ = model(x)
@@ -156,6 +163,10 @@ def hooks_inside_forward(wrap):
         x.register_hook(lambda g: g / 10)
         return net.a(x)
 
+    def retains_input(net, x):
+        x.retain_grad()
+        return net.a(x)
+
     def on_output(net, x):
         (y := net.a(x)).retain_grad()
         return y
@@ -165,13 +176,13 @@ def hooks_inside_forward(wrap):
         return net.a(x)
 
     seen = []
-    for forward in (on_input, on_output, on_weight):
+    for forward in (on_input, retains_input, on_output, on_weight):
         model, leaf = wrap(Net(forward)), data().requires_grad_()
         for _ in range(2):
             x = leaf * 2
             y = model(x)
             (y.sin().sum() + x.square().sum()).backward()
-        seen += [leaf.grad, y.grad if forward is on_output else None]
+        seen += [leaf.grad, *(tensor.grad for tensor in (x, y) if tensor.retains_grad)]
     return seen
 
 
@@ -309,6 +320,29 @@ def freezes_inside(wrap):
     return [parameter.requires_grad for parameter in model.parameters()]
 
 
+@habit
+def freezes_inside_for_good(wrap):
+    def forward(net, x):
+        net.a.requires_grad_(False)
+        net.b.requires_grad_(True)
+        return net.b(net.a(x)).sum()
+
+    model = Net(forward)
+    model.b.requires_grad_(False)
+    wrap(model)
+    for step in range(2):
+        model(data(step)).backward()
+    return [parameter.requires_grad for parameter in model.parameters()]
+
+
+@habit
+def asks_for_inference_mode(wrap):
+    model = wrap(Net(lambda net, x: net.a(x) * (1 + torch.is_inference_mode_enabled())))
+    model(data()).sum().backward()
+    with torch.inference_mode():
+        return model(data())
+
+
 @habit(one_graph=True)
 def enables_gradients_inside(wrap):
     model = wrap(Net(torch.enable_grad()(deep)))
@@ -396,13 +430,13 @@ def calls_functionally(wrap):
     return seen
 
 
-@habit(one_graph=True, stages=[3])
+@habit(stages=[3])
 def under_torch_compile(wrap):
     model = wrap(Net(deep))
     sequence = wrap(nn.Sequential(nn.Linear(4, 4)))
 
     def step(x):
-        loss = model(x.sin()).exp() + sequence(x).sum()
+        loss = model(x.sin()).exp() + (sequence(x) @ model.b.weight).sum()
         loss.backward()
         return loss.detach()
 

@@ -84,6 +84,8 @@ class Calls:
         args = [*native.receiver, *args]
         if (special := self._special(native, args)) is not None:
             return bool(special(args, keywords))
+        if function is torch.is_inference_mode_enabled:
+            raise Untraceable("asks whether inference mode is on, which a trace leaves")
         if natives.is_switch(native):
             if all(type(arg) in SCALARS for arg in args) and not keywords:
                 self.reads.guards.ask(function, tuple(args), f"torch's {native.name}()")

@@ -85,6 +85,8 @@ class TensorUses:
             refuse_tensors_in_lists(args)
         elif name in ("__getitem__", "__setitem__") and args[1:] and is_tensor(args[0]):
             self.index(args[1])
+        elif name == "retain_grad" and any(id(a) in self.inputs for a in args):
+            raise Untraceable("retains the gradient of an argument")
         elif name in ("requires_grad_", "set_state") and any(is_tensor(a) and id(a) in self.reads.old for a in args):
             raise Untraceable(f"calls {name}() with a tensor from outside the call")
 

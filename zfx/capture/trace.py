@@ -269,6 +269,8 @@ class _Tracer:
         recorder.random.check_untouched()
         if [fake.requires_grad for fake in inputs] != [tensor.requires_grad for tensor in self.arguments.tensors]:
             raise Untraceable("changes whether an argument requires a gradient")
+        if any(fake.requires_grad != (name in self.weights.trainable) for name, fake in self.stand_ins.items()):
+            raise Untraceable("freezes or unfreezes a parameter", may_pass=True)
         if not passed.is_unchanged():
             raise Untraceable("changes a list or dict that it is passed")
         if modes != torch_modes(self.weights.device.type):

@@ -6,10 +6,12 @@ observes such an output. Then a probe computes what reaches it from the others, 
 
 import functools
 import weakref
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.autograd.function import BackwardCFunction
 
 from zfx import torch_private
 from zfx.errors import ZfxError
@@ -62,7 +64,7 @@ class Nodes:
     def __init__(self, call: "Call") -> None:
         self.call, self.flow = call, call.compiled.trace.flow
         self.feeds: dict[int, frozenset[int]] = {}
-        self.hooks: dict[int, dict[int, Any]] = {}
+        self.hooks: dict[int, list[dict[int, Any]]] = defaultdict(list)
         self.outputs: list[Any] = []
         self.step: weakref.ref[Any]
         self._tracked: dict[int, tuple[weakref.ref[torch.Tensor], weakref.ref[Any]]] = {}
@@ -109,7 +111,7 @@ class Nodes:
     def _is_due(self, sweep: Sweep, position: int) -> bool:
         """Whether someone may look at the output's gradient, and nothing more is to come from other outputs."""
         output = self._tracked[position][0]()
-        is_observed = self.hooks.get(position) or (output is not None and output.retains_grad)
+        is_observed = any(self.hooks[position]) or (output is not None and output.retains_grad)
         # Autograd doesn't tell which tensors autograd.grad is asked for.
         if (not is_observed and torch_private.backward_reaches_all_leaves()) or not self._will_run(position):
             return False
@@ -145,7 +147,7 @@ class Nodes:
     def backward(self, step: Any, arrived: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
         call = self.call
         wanted = will_accumulate([node for node, _ in step.next_functions[call.inputs + len(call.borrowed) : -1]])
-        sweep = self._unpacked(self._sweeps.pop(torch_private.graph_task_id(), None) or Sweep())
+        sweep = self._unpacked(self._sweeps.pop(torch_private.graph_task_id(), Sweep()))
         # The program frees each activation after its last use, unless the graph is retained.
         step.maybe_clear_saved_tensors()
         sweep.tangents = {i: t for i, t in zip(step.positions, arrived, strict=True) if t is not None}
@@ -190,7 +192,12 @@ class _Output(torch.autograd.Function):
 
 
 def _note_hooks(node: Any, hooks: dict[int, Any]) -> None:
-    node.nodes.hooks[node.position] = hooks
+    node.nodes.hooks[node.position].append(hooks)
 
 
-torch_private.on_first_hook(_Output, _note_hooks)
+def is_output_of_region(tensor: torch.Tensor) -> bool:
+    """Whether it is one of several, so that any hook on its node makes backward look for all of its gradient."""
+    return isinstance(tensor.grad_fn, BackwardCFunction) and torch_private.function_of(tensor.grad_fn) is _Output
+
+
+torch_private.on_hooks(_Output, _note_hooks)

@@ -113,10 +113,11 @@ class Call:
 
     def _weight(self, name: str) -> LentParameter:
         """A backward may need one that forward gathered for itself."""
-        engine = self.session.engine
-        return (
-            self.borrowed[name] if name in self.borrowed else (engine.session or engine.backward.session).borrow(name)
-        )  # type: ignore[union-attr]
+        if name in self.borrowed:
+            return self.borrowed[name]
+        session = self.session.engine.session or self.session.engine.backward.session
+        assert session is not None
+        return session.borrow(name)
 
     def _run(self, variant: Variant, phase: Phase, values: list[Any], tangents: dict[int, Any]) -> Any:
         with torch.no_grad():

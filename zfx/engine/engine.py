@@ -13,6 +13,7 @@ from zfx.capture.cache import TraceCache
 from zfx.capture.interception import Entry, Interception
 from zfx.capture.trace import Trace, Weights
 from zfx.capture.trees import map_tensors, pair_containers, write_back
+from zfx.engine.autograd import is_output_of_region
 from zfx.engine.backward import Backward
 from zfx.engine.budget import Budget
 from zfx.engine.check import Check
@@ -171,7 +172,7 @@ class Engine:
 
     def _announce_backward(self, output: torch.Tensor) -> torch.Tensor:
         """A rank takes part in backward even if its path through the model leads to no parameter."""
-        if output.grad_fn is not None:
+        if output.grad_fn is not None and not is_output_of_region(output):
             output.grad_fn.register_prehook(lambda _: self.backward.begin(reduces=False))
         return output
 

@@ -75,7 +75,7 @@ class LentParameter(LazyWeight):
     def requires_grad(self, flag: bool) -> None:
         self.requires_grad_(flag)
 
-    def requires_grad_(self, requires_grad: bool = True) -> "LentParameter":  # type: ignore[override]
+    def requires_grad_(self, requires_grad: bool = True) -> "LentParameter":
         """It changes in place, since the caller may have kept it."""
         if requires_grad == self.requires_grad:
             return self
@@ -110,7 +110,7 @@ def _grad(outputs: Any, inputs: Any, **options: Any) -> tuple[torch.Tensor | Non
     for session, name in apart.values():
         session.asked[name] = None
     try:
-        lenient = options | {"allow_unused": True, "materialize_grads": False}
+        lenient: dict[str, Any] = options | {"allow_unused": True, "materialize_grads": False}
         *found, _ = torch.autograd.grad(outputs, (*inputs, anchor()), **lenient)
     finally:
         terms = {key: session.asked.pop(name) for key, (session, name) in apart.items()}

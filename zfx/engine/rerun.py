@@ -52,7 +52,7 @@ class Rerun:
             aliases = dict(zip(map(id, self.inputs), inputs, strict=True))
             lent = {name: weight.alias() for name, weight in weights.items()}
             result = self._forward(map_tensors(self._call, lambda tensor: aliases[id(tensor)], copy_all=True), lent)
-        self._sources = dict(enumerate(inputs)) | lent  # type: ignore[operator]
+        self._sources = dict(enumerate(inputs)) | lent
         self._outputs = self._by_position(result, where)
 
     def _forward(self, call: Any, weights: dict[str, LentParameter]) -> Any:

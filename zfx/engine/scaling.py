@@ -72,7 +72,7 @@ def _key(node: Any, slot: int) -> tuple[int, int]:
     return torch_private.sequence_number(node), slot
 
 
-torch_private.on_first_hook(_ScaleGradient, _Results.note_hooks)
+torch_private.on_hooks(_ScaleGradient, _Results.note_hooks)
 
 
 class Border:

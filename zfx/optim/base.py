@@ -89,6 +89,7 @@ class GraphOptimizer(torch.optim.Optimizer):
         with torch_private.without_torch_function():
             super().zero_grad(set_to_none)
 
+    @torch_private.without_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:

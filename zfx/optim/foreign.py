@@ -31,11 +31,13 @@ def watch_optimizers() -> None:
     register_optimizer_step_post_hook(_mark_end_of_step)
 
 
+@torch_private.without_dynamo
 def _mark_end_of_step(optimizer: torch.optim.Optimizer, *call: Any) -> None:
     for engine in {p.zfx_engine for group in optimizer.param_groups for p in group["params"] if isinstance(p, Master)}:
         engine.meter.end_step()
 
 
+@torch_private.without_dynamo
 def _before_step(optimizer: torch.optim.Optimizer, args: tuple, kwargs: dict[str, Any]) -> Any:
     if isinstance(optimizer, GraphOptimizer):
         return None
@@ -68,6 +70,7 @@ def _before_step(optimizer: torch.optim.Optimizer, args: tuple, kwargs: dict[str
     return args, kwargs
 
 
+@torch_private.without_dynamo
 def _after_step(optimizer: torch.optim.Optimizer, *call: Any) -> None:
     if optimizer in _UNDER_WAY:
         _UNDER_WAY.pop(optimizer).close()
