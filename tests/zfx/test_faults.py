@@ -72,7 +72,8 @@ def test_parameters_from_before_or_after_compiling_never_train_in_silence():
     model = nn.Sequential(nn.Linear(2, 2))
     stale = model[0].weight
     zfx.compile(model)
-    assert "0.weight was used through a reference from before" in error_of(stale.sum().backward)
+    stale.sum().backward()
+    assert model[0].weight.grad.tolist() == [[1, 1], [1, 1]]
     model(torch.ones(1, 2))
     model.append(nn.Linear(2, 2))
     assert "1.weight, 1.bias was added" in error_of(model, torch.ones(1, 2))
