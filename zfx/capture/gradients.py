@@ -1,5 +1,6 @@
 """Ends a traced forward, and traces the backward that autograd would run for it."""
 
+import contextlib
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
@@ -70,10 +71,9 @@ def trace_gradients(
     reach = Reach(tracked) if len(tracked) > 1 else None
     feeds = reach.feeds if reach else {}
     views = _views(tracked, feeds, inputs)
-    if reach:
-        Marks(recorder, reach, weights.values())
-    if tracked:
-        _backward(recorder, tracked, inputs, weights, watched)
+    with Marks(recorder, reach, weights.values()).hooks if reach else contextlib.nullcontext():
+        if tracked:
+            _backward(recorder, tracked, inputs, weights, watched)
     changed = [root.name for root in Aliases(recorder.graph).changed]
     return Flow(
         differentiable,

@@ -3,6 +3,7 @@
 Backward is traced once, for all outputs. Autograd would run only the nodes that it reaches from those with a gradient.
 """
 
+import contextlib
 import functools
 import graphlib
 import inspect
@@ -75,18 +76,23 @@ class Marks:
         self._seen: Node = recorder.end.prev
         self._from_tangents: set[Node] = set()
         self._in_function: set[int] | None = None
+        self.hooks = contextlib.ExitStack()
+        """Removes them. The collector can't see through autograd's graph, so they would keep the trace for good."""
+        keep = self.hooks.enter_context
         for position, consumers in reach.feeds.items():
             if consumers:
-                reach.outputs[position].register_hook(functools.partial(self._mark, ops.output_gradient, position))
+                keep(
+                    reach.outputs[position].register_hook(functools.partial(self._mark, ops.output_gradient, position))
+                )
         for node, slots in reach.sources.items():
             sources, is_custom = reach.of(node), isinstance(node, BackwardCFunction)
             if is_custom:
                 if _tests_for_absent_gradients(node) and any(slot != sources for slot in slots.values()):
                     raise Untraceable(f"returns parts of what {node.name()} tells apart by whether they get a gradient")
-                node.register_prehook(functools.partial(self._before_function, sources))
-            node.register_hook(functools.partial(self._after_node, sources, is_custom))
+                keep(node.register_prehook(functools.partial(self._before_function, sources)))
+            keep(node.register_hook(functools.partial(self._after_node, sources, is_custom)))
         for weight in (weight for weight in weights if weight.requires_grad):
-            weight.register_hook(self._on_weight)
+            keep(weight.register_hook(self._on_weight))
 
     def _mark(self, op: Any, outputs: Any, gradient: torch.Tensor | None) -> Any:
         if gradient is None:
