@@ -495,3 +495,11 @@ def test_fp16_refuses_what_would_miss_its_loss_scale():
         observe(logits)
         with pytest.raises(ZfxError, match="output from which another is made"):
             loss.backward()
+
+
+def test_grad_inside_forward_has_the_dtype_of_its_weight():
+    seen = []
+    model = zfx.compile(Net(lambda net, x: seen.append(net.a.weight.grad) or net.a(x).sum()), precision="bf16")
+    model(data()).backward()
+    model(data())
+    torch.testing.assert_close(seen, [None, model.a.weight.grad.detach().bfloat16()])

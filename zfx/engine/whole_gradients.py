@@ -1,4 +1,5 @@
-"""The `.grad` that a model's own forward sees. Its weights are whole there, so their gradients are too."""
+"""The `.grad` that a model's own forward sees. Its weights are whole there, so their gradients are too, in the
+same dtype."""
 
 from typing import TYPE_CHECKING
 
@@ -33,7 +34,7 @@ class WholeGradients:
             if is_sharded(shard):
                 engine.machine.agreement.together(f"the read of {name}.grad in forward")
             with torch.inference_mode(False), torch.no_grad():
-                whole = gather_whole(shard, engine.world)
+                whole = gather_whole(shard, engine.world).to(engine.layout.places[name][0].dtype)
                 self._copies[name] = (whole, self._rows(whole, name).clone())
         return None if shard is None else self._copies[name][0]
 
@@ -41,7 +42,9 @@ class WholeGradients:
         self._copies.pop(name, None)
         master = self.engine.masters[name]
         with torch_private.without_torch_function():
-            master.grad = None if whole is None else distribute_like(whole.detach().to(master.device), master)
+            master.grad = (
+                None if whole is None else distribute_like(whole.detach().to(master.device, master.dtype), master)
+            )
 
     def write_back(self) -> None:
         """Passes on the edits that were made to the copies, and forgets them."""
