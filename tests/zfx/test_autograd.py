@@ -503,3 +503,15 @@ def test_grad_inside_forward_has_the_dtype_of_its_weight():
     model(data()).backward()
     model(data())
     torch.testing.assert_close(seen, [None, model.a.weight.grad.detach().bfloat16()])
+
+
+def test_a_gradient_penalty_in_bf16_meets_fp32_buffers():
+    torch.manual_seed(0)
+    plain = nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4))
+    torch.manual_seed(0)
+    model = zfx.compile(nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)), precision="bf16")
+    for subject in (plain, model):
+        for step in range(2):
+            x = data(step).requires_grad_()
+            torch.autograd.grad(subject(x).square().sum(), x, create_graph=True)[0].square().mean().backward()
+    torch.testing.assert_close(model.bias.grad.detach(), plain.bias.grad, atol=0.05, rtol=0.05)

@@ -12,6 +12,7 @@ from zfx.capture.trace import Trace
 from zfx.capture.trees import Arguments, map_tensors
 from zfx.engine.lending import LentParameter
 from zfx.errors import ZfxError
+from zfx.ir.dtypes import PRODUCT_FUNCTIONS, lower_operands
 from zfx.runtime.randomness import random_state, replay
 
 if TYPE_CHECKING:
@@ -20,6 +21,15 @@ if TYPE_CHECKING:
 
 def no_double_backward(where: str, cause: str, remedy: str) -> ZfxError:
     return ZfxError(f"The double backward (create_graph=True) {where} runs its forward again, but {cause}. {remedy}")
+
+
+class LowerProducts(torch.overrides.TorchFunctionMode):
+    """Eager code that stands in for a graph runs a product of mixed operands in 16 bits, as the graph does."""
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:
+        if getattr(func, "__name__", "").strip("_") in PRODUCT_FUNCTIONS:
+            args = lower_operands(args, torch.Tensor.to)
+        return func(*args, **(kwargs or {}))
 
 
 class Rerun:
@@ -62,7 +72,8 @@ class Rerun:
             try:
                 for buffer, earlier in self._buffers:
                     buffer.data.copy_(earlier)
-                return replay(self._random, session.run, self.entry, *call)
+                with LowerProducts():
+                    return replay(self._random, session.run, self.entry, *call)
             finally:
                 for buffer, value in zip(buffers, latest, strict=True):
                     buffer.data.copy_(value)

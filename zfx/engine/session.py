@@ -16,7 +16,7 @@ from zfx.engine.check import CheckedCall
 from zfx.engine.compiled import Call, Compiled
 from zfx.engine.foreign_backward import hold_weights_in_backward
 from zfx.engine.lending import LentParameter, lend_bucket
-from zfx.engine.rerun import Rerun
+from zfx.engine.rerun import LowerProducts, Rerun
 from zfx.engine.scaling import Border
 from zfx.runtime.on_demand import LazyWeight
 
@@ -98,7 +98,9 @@ class Session:
         # A checkpoint needs its recomputation to run as its forward did.
         in_checkpoint = torch_private.has_saved_tensor_hooks()
         if compiled.is_differentiated_twice and not in_checkpoint:
-            return self._run_opaque(Opaque(entry.name, "is differentiated twice"), entry, args, kwargs, traces=False)
+            with LowerProducts():
+                cause = Opaque(entry.name, "is differentiated twice")
+                return self._run_opaque(cause, entry, args, kwargs, traces=False)
         self.record.events.append(RegionRun(entry.name, compiled, sizes))
         is_checked = engine.check is not None and engine.check.is_due(self)
         call = (

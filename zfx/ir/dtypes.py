@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 LOW = (torch.bfloat16, torch.float16)
-PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot", "convolution", "convolution_backward"}
+PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot", "vdot", "convolution", "convolution_backward"}
 PRODUCT_FUNCTIONS = PRODUCTS | {"linear", "matmul", "rmatmul", "einsum"}
 PRODUCT_FUNCTIONS |= {f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)}
 NORMS = {"native_batch_norm", "native_layer_norm", "native_group_norm", "_fused_rms_norm", "_prelu_kernel"}
