@@ -187,7 +187,7 @@ def _is_by_rows(tensor: Any) -> bool:
 
 def _alias(tensor: Shard) -> Shard:
     with torch.inference_mode(tensor.is_inference()):  # Autograd is about to give it the same version counter.
-        alias = tensor.detach()
+        alias: Any = tensor.detach()
     alias.__class__ = Derived if isinstance(tensor, Derived) else GuardedShard
     mirrors.note(alias, source=mirrors.source_of(tensor))
     return alias

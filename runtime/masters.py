@@ -70,6 +70,8 @@ class Master(Tracked, Leading):
 
     __slots__ = ()
     zfx_engine: Any
+    zfx_home: tuple[Any, int]
+    """The state of its bucket, and its slot there."""
     gradient_hooks: dict[int, Callable[..., Any]]
     accumulation_hooks: dict[int, Callable[..., Any]]
 
@@ -92,7 +94,7 @@ class Master(Tracked, Leading):
                 return func(*args, **kwargs)
             tensors = tensors_in((*args, *kwargs.values()))
             masters = [tensor for tensor in tensors if isinstance(tensor, Master) and hasattr(tensor, "zfx_engine")]
-            stand_ins = {}
+            stand_ins: dict[int, torch.Tensor] = {}
             for engine in dict.fromkeys(master.zfx_engine for master in masters):
                 own = [master for master in masters if master.zfx_engine is engine]
                 stand_ins |= engine.outside.stand_ins(own, func, args, kwargs)

@@ -20,7 +20,7 @@ def shared_whole(tensor: Any, device: torch.device) -> torch.Tensor:
     key = mirrors.stamp_of(source), device
     earlier_key, earlier = mirrors.notes(source).get("copy", (None, None))
     if earlier_key == key and (storage := earlier()) is not None:
-        return torch.empty(0, dtype=tensor.dtype, device=device).set_(storage, 0, tensor.shape)
+        return torch.empty(0, dtype=tensor.dtype, device=device).set_(storage).view(tensor.shape)
     if mirrors.is_known(tensor):
         whole = mirrors.known_whole(tensor)
     else:

@@ -52,8 +52,9 @@ def take_over(original: Any, master: Any) -> None:
     master.requires_grad_(original.requires_grad)
     vars(master).update(user_attributes(original))
     with torch_private.without_torch_function(), torch.inference_mode(original.is_inference()):
-        hooks = (OrderedDict() if found is None else found for found in torch_private.take_hooks(original))
-        master.gradient_hooks, master.accumulation_hooks = hooks
+        before, after = torch_private.take_hooks(original)
+        master.gradient_hooks = OrderedDict() if before is None else before
+        master.accumulation_hooks = OrderedDict() if after is None else after
         original.grad = None
         # An autograd Function takes the object itself, so it keeps its shape.
         filler = torch.nan if original.is_floating_point() else 0

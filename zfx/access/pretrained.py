@@ -56,7 +56,7 @@ def _gathering(engine: Engine, module: torch.nn.Module, save: Any) -> Callable[.
         arguments = call.arguments if "state_dict" in call.arguments else call.arguments.get("kwargs", {})
         given = arguments.get("state_dict")
         if given is None:
-            parts = [parameter for parameter in module.parameters() if isinstance(parameter, Master)]
+            parts: list[Any] = [parameter for parameter in module.parameters() if isinstance(parameter, Master)]
         else:
             parts = [value for value in given.values() if isinstance(value, DTensor)]
         if not parts:  # Nothing is sent, so one rank may call this alone.
