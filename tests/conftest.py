@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 from tests.ranks import Ranks
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+settings.register_profile("long", settings.get_profile("seeded"), max_examples=4000)
 settings.load_profile("seeded")
 if "PYTEST_XDIST_WORKER" in os.environ:  # Workers share the cores, and idle threads spin.
     os.environ["OMP_NUM_THREADS"] = "1"

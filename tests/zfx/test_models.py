@@ -13,6 +13,7 @@ from tests import architectures
 from tests.training import batch_for, check_parity, opaque_regions, rank_and_size, seeded, traces_made
 
 STAGES = [2, 3]
+EXPERTS = {f"model.layers.{layer}.mlp.experts" for layer in range(2)}
 
 
 def train_architecture(name, stage):
@@ -34,7 +35,9 @@ def test_architecture_is_one_graph(ranks, name, stage):
 def test_mixtral_is_compiled_outside_its_experts(ranks, stage):
     for opaque in ranks(2).run(train_architecture, "mixtral", stage):
         # Attention is eager too, since in training the model makes a KV cache that it passes down.
-        assert all(module.endswith("experts") or "Cache" in cause.reason for module, cause in opaque.items())
+        with_cache = {f"model.layers.{layer}{part}" for layer in range(2) for part in ("", ".self_attn")}
+        assert opaque.keys() == EXPERTS | with_cache
+        assert all("Cache" in opaque[module].reason for module in with_cache)
 
 
 def batch_norm_statistics(stage, precision):
@@ -69,8 +72,27 @@ def train_checkpointed(name, reentrant, stage):
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("name", ["gpt2", "mixtral"])
 def test_checkpointing_replays_dropout_and_opaque_blocks(ranks, name, reentrant, stage):
-    opaque = ranks(2).run(train_checkpointed, name, reentrant, stage)
-    assert name == "mixtral" or opaque == [{}, {}]
+    for opaque in ranks(2).run(train_checkpointed, name, reentrant, stage):
+        assert opaque.keys() == (EXPERTS if name == "mixtral" else set())
+
+
+def router_losses(name, dtype):
+    experts = {"moe_intermediate_size": 16, "num_experts": 4, "num_experts_per_tok": 2}
+    settings = architectures.DECODER | (experts if name == "qwen3_moe" else {}) | {"output_router_logits": True}
+    reference, model = (seeded(lambda: architectures.build(name, "CausalLM", **settings).to(dtype)) for _ in range(2))
+    zfx.compile(model)
+    for step in range(2):
+        expected, output = (m(**batch_for(architectures.text, step, 0)) for m in (reference, model))
+        yield (
+            (output.loss, output.aux_loss, *output.router_logits),
+            (expected.loss, expected.aux_loss, *expected.router_logits),
+        )
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("mixtral", torch.bfloat16), ("qwen3_moe", torch.float32)])
+def test_router_logits_that_hooks_collect_are_real(name, dtype):
+    for found, expected in router_losses(name, dtype):
+        torch.testing.assert_close(found, expected, **({"atol": 0.02, "rtol": 0.02} if dtype is torch.bfloat16 else {}))
 
 
 def lora(dtype):

@@ -560,7 +560,7 @@ def activations_in_a_closure(block, exits):
 
 @habit(compiled=False)
 def activations_in_a_context_variable(block, exits):
-    last = contextvars.ContextVar("last")
+    last = contextvars.ContextVar("last", default=0.0)
     return Habit(lambda b, hidden: last.set(hidden.detach().mean()) and hidden, effects=lambda: [last.get()])
 
 
@@ -612,3 +612,70 @@ def type_of_a_size(block, exits):
 @habit(compiled=True)
 def size_as_text(block, exits):
     return Habit(lambda b, hidden: hidden * {"3": 0.5, "4": 2.0}.get(str(hidden.shape[0]), 1.0))
+
+
+# Aliases and hooks.
+
+
+@habit(compiled=True)
+def view_edited_in_place(block, exits):
+    def inside(block, hidden):
+        hidden = hidden.clone()
+        hidden[:, :2].mul_(2)
+        return hidden
+
+    return Habit(inside)
+
+
+@habit(compiled=False)
+def buffers_that_share_memory(block, exits):
+    block.register_buffer("total", torch.zeros(WIDTH))
+    block.register_buffer("first", block.total[:1])
+
+    def inside(block, hidden):
+        before = block.first * 2
+        block.total.add_(0.1)
+        return hidden + before - block.first * 2
+
+    return Habit(inside, effects=lambda: [block.total])
+
+
+@habit(compiled=True)
+def weight_of_a_neighbour(block, exits):
+    return Habit(lambda b, hidden: hidden @ b.outer.weight + b.inner.weight[0])
+
+
+@habit(compiled=True)
+def hooks_that_come_and_go(block, exits):
+    handles = []
+
+    def change(k):
+        if handles:
+            return [handles.pop().remove() for _ in range(len(handles))]
+        handles.append(block.inner.register_forward_hook(lambda module, args, output: output * k))
+        handles.append(block.outer.register_full_backward_hook(lambda module, given, _: (given[0] * 0.5,)))
+
+    return Habit(lambda b, hidden: hidden, change)
+
+
+@habit(compiled=False)
+def hook_that_records_gradients(block, exits):
+    norms = []
+
+    def inside(block, hidden):
+        if hidden.requires_grad:
+            hidden.register_hook(lambda gradient: norms.append(gradient.norm()))
+        return hidden
+
+    return Habit(inside, effects=lambda: norms)
+
+
+@habit(compiled=True)
+def freezing(block, exits):
+    return Habit(lambda b, hidden: hidden, lambda k: block.inner.requires_grad_(not block.inner.bias.requires_grad))
+
+
+@habit(compiled=True)
+def batch_norm_and_dropout(block, exits):
+    block.norm = nn.BatchNorm1d(WIDTH, eps=0.1)
+    return Habit(lambda b, x: F.dropout(b.norm(x), 0.2, b.training), effects=lambda: [block.norm.running_mean])
