@@ -36,7 +36,7 @@ no_torch_function = torch._C._disabled_torch_function_impl
 
 TensorBase = torch._C.TensorBase
 FunctionContext = torch._C._FunctionBase
-OP_NAMESPACE = torch._C._VariableFunctionsClass
+OP_NAMESPACE = type(torch._C._VariableFunctions)
 OP_CLASSES = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 PYBIND_METHOD = vars(torch._C.FileCheck)["run"]
 DISPATCH_SCOPES = (torch._C.DisableTorchFunction, torch._C.DisableTorchFunctionSubclass, torch._C._DisableAutocast)

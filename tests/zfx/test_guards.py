@@ -304,3 +304,23 @@ def test_a_mode_around_the_call_takes_effect():
     with Doubles():
         doubled = model(x)
     torch.testing.assert_close([doubled, model(x)], [plain * 2, plain])
+
+
+def test_inference_mode_is_seen():
+    model = zfx.compile(Applies(lambda module, hidden: hidden * 0 + torch.is_inference_mode_enabled()))
+    for inference in (False, True, False):
+        with torch.inference_mode(inference), torch.no_grad():
+            assert model(torch.ones(1, 5)).eq(inference).all()
+
+
+class Remembers(nn.Linear):
+    def forward(self, x, options):
+        return super().forward(x) * 0 + (x is self.usual) + 2 * (options is self.defaults)
+
+
+def test_an_argument_that_the_module_also_keeps_is_the_same_object():
+    model = Remembers(5, 1)
+    model.usual, model.defaults = torch.ones(1, 5), {}
+    zfx.compile(model)
+    calls = [(x, options) for options in ({}, model.defaults) for x in (torch.ones(1, 5), model.usual)]
+    assert [model(*call).item() for call in calls] == [0, 1, 2, 3]

@@ -35,6 +35,7 @@ class Calls:
         self.reads, self.tensors, self.interception = reads, tensors, interception
         self.by_user = False
         """Whether the running instruction is the user's, rather than torch's or the standard library's."""
+        self._left_inference_mode = torch.is_inference_mode_enabled()
         reads.require_pure = self._require_pure
 
     # What is done by instructions as well as by built-in functions.
@@ -86,6 +87,8 @@ class Calls:
             return bool(special(args, keywords))
         if function is torch.is_inference_mode_enabled:
             raise Untraceable("asks whether inference mode is on, which a trace leaves")
+        if native.name == "is_inference_mode_enabled" and self._left_inference_mode:
+            raise Untraceable("asks for inference mode, which is off while tracing")
         if natives.is_switch(native):
             if all(type(arg) in SCALARS for arg in args) and not keywords:
                 self.reads.guards.ask(function, tuple(args), f"torch's {native.name}()")
@@ -124,7 +127,7 @@ class Calls:
             return {
                 "vars": lambda args, _: self.attribute(args[0], "__dict__"),
                 "len": lambda args, _: reads.length(args[0]),
-                "next": lambda args, _: reads.use(args[0], deep=False) or True,
+                "next": self._next,
                 "isinstance": self._isinstance,
                 **dict.fromkeys(("issubclass", "callable", "id", "__build_class__"), lambda args, _: None),
             }.get(name)
@@ -184,6 +187,10 @@ class Calls:
             refuse_tensors_in_lists(args)
         only_refers = native_base(cls) in (object, weakref.ref, functools.partial, types.MethodType)
         return not only_refers and self._hand_over(args, keywords)
+
+    def _next(self, args: list[Any], keywords: dict[str, Any]) -> bool:
+        self.reads.use(args[0], deep=False)
+        return True
 
     def _isinstance(self, args: list[Any], keywords: dict[str, Any]) -> None:
         value, classes = args

@@ -7,8 +7,9 @@ import functools
 import re
 import types
 import weakref
+from collections.abc import Callable
 from enum import Enum, auto
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy
 import torch
@@ -17,6 +18,7 @@ from zfx import torch_private
 from zfx.capture.trees import SYMBOLIC
 
 IMMUTABLE_TYPE = 1 << 8
+Answer = TypeVar("Answer")
 
 
 class Kind(Enum):
@@ -40,6 +42,7 @@ SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, range, t
 NATIVE_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
 BOUND_NATIVES = (types.BuiltinFunctionType, types.MethodWrapperType)
 SLOTS = (types.MemberDescriptorType, types.GetSetDescriptorType)
+TUPLE_FIELD = type(vars(collections.namedtuple("Any", "field"))["field"])
 MEMOIZED: Any = type(functools.cache(int))
 NUMPY_FUNCTIONS = (numpy.ufunc, type(numpy.concatenate))
 
@@ -50,7 +53,7 @@ _EXACT = {
         *(types.NotImplementedType, types.CodeType, types.GenericAlias, types.UnionType, re.Pattern),
         *(torch.layout, torch.memory_format, torch.qscheme, torch.finfo, torch.iinfo, torch.jit.ScriptFunction),
         torch_private.OP_NAMESPACE,
-        type(collections.namedtuple("Any", "field").field),
+        TUPLE_FIELD,
     ),
     Kind.HOLDER: (
         *(frozenset, slice, property, staticmethod, classmethod, functools.partial),
@@ -77,6 +80,20 @@ _WITH_SUBCLASSES: dict[Any, Kind] = {
 }
 
 
+def _per_class(function: Callable[[type], Answer]) -> Callable[[type], Answer]:
+    """A cache that keeps no class alive, since a local class may hold a model."""
+    answers: dict[int, Answer] = {}
+
+    @functools.wraps(function)
+    def cached(cls: type) -> Answer:
+        if id(cls) not in answers:
+            answers[id(cls)] = function(cls)
+            weakref.finalize(cls, answers.pop, id(cls)).atexit = False
+        return answers[id(cls)]
+
+    return cached
+
+
 def is_mutable(cls: type) -> bool:
     return not cls.__flags__ & IMMUTABLE_TYPE
 
@@ -91,13 +108,18 @@ def _is_native(cls: type) -> bool:
     )
 
 
-@functools.lru_cache(maxsize=1024)
+@_per_class
+def _native_position(cls: type) -> int:
+    # typing's Generic is written in C from Python 3.12, but holds nothing.
+    return next(i for i, base in enumerate(cls.__mro__) if _is_native(base) and base.__module__ != "typing")
+
+
 def native_base(cls: type) -> Any:
-    """The nearest of its classes that is written in C. typing's Generic is, from Python 3.12, but holds nothing."""
-    return next(base for base in cls.__mro__ if _is_native(base) and base.__module__ != "typing")
+    """The nearest of its classes that is written in C."""
+    return cls.__mro__[_native_position(cls)]
 
 
-@functools.lru_cache(maxsize=1024)
+@_per_class
 def kind_of(cls: type) -> Kind:
     for roots, kind in _WITH_SUBCLASSES.items():
         if issubclass(cls, roots):

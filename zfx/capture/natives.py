@@ -3,8 +3,6 @@
 Any other one ends the trace, since nobody can tell what it reads.
 """
 
-import collections
-import functools
 import itertools
 import operator
 import re
@@ -16,7 +14,18 @@ import numpy
 import torch
 
 from zfx import torch_private
-from zfx.capture.kinds import BOUND_NATIVES, NATIVE_METHODS, NUMPY_FUNCTIONS, Kind, is_mutable, kind_of, native_base
+from zfx.capture.kinds import (
+    BOUND_NATIVES,
+    MEMOIZED,
+    NATIVE_METHODS,
+    NUMPY_FUNCTIONS,
+    SLOTS,
+    TUPLE_FIELD,
+    Kind,
+    is_mutable,
+    kind_of,
+    native_base,
+)
 from zfx.capture.untraceable import Untraceable
 
 
@@ -47,11 +56,10 @@ PURE_CLASSES = {
 # The methods of a class that keeps its state in plain sight are pure, except where they are listed here.
 PURE_METHODS = {
     torch.Generator: _names("get_state set_state"),
-    type(functools.cache(int)): _names("__get__"),
-    **dict.fromkeys((types.MemberDescriptorType, types.GetSetDescriptorType, property), _names("")),
-    type(collections.namedtuple("Any", "field").field): _names(""),
+    MEMOIZED: _names("__get__"),
+    **dict.fromkeys((*SLOTS, TUPLE_FIELD, property), _names("")),
 }
-NEVER_PURE = _names("__subclasses__ __dir__ call tofile dump fromfile load save savez loadtxt locked")
+NEVER_PURE = _names("__subclasses__ __dir__ is_inference call tofile dump fromfile load save savez loadtxt locked")
 
 TENSOR_MEMORY = _names("data_ptr const_data_ptr untyped_storage storage_offset is_set_to numpy tolist")
 TENSOR_MODULES = _names("torch torch._C._nn torch._C._linalg torch._C._fft torch._C._special")

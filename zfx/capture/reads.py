@@ -131,6 +131,8 @@ class Reads:
 
     def _contents(self, container: Any, checks: bool = True) -> Guard:
         label = self.label(container)
+        read: Any
+        write: Any
         if kind_of(type(container)) is Kind.ARRAY:
             is_too_much = container.nbytes > MOST_BYTES or container.dtype.hasobject
             read, write = guards.array_contents, guards.put_array_contents
@@ -247,7 +249,8 @@ class Reads:
         for name in ("__getitem__", "__contains__", "__missing__"):
             self.class_attribute(cls, name)
         if not self.is_old(container) or kind_of(cls) is Kind.OBJECT:
-            self.use(container, deep=False) if cls is types.MappingProxyType else None
+            if cls is types.MappingProxyType:
+                self.use(container, deep=False)
         elif kind_of(cls) is Kind.DICT and guards.outcome(hash, key) is not TypeError:
             self.item(container, key)
             if key not in dict.keys(container) and hasattr(container, "default_factory"):
@@ -294,7 +297,7 @@ class Reads:
                 self.class_attribute(value, name)
         if kind in (Kind.DICT, Kind.COLLECTION):
             return functools.partial(guards.contents, value)
-        if isinstance(cls, type) and issubclass(cls, types.SimpleNamespace):
+        if issubclass(cls, types.SimpleNamespace):
             return lambda: [self._dict_of(value) if is_old else vars(value)]
         return functools.partial(_parts, value) if kind is Kind.HOLDER or cls in BOUND_NATIVES else tuple
 

@@ -17,6 +17,11 @@ HISTORY = ("grad_fn", "is_leaf", "retains_grad", "output_nr", "_base", "_version
 TRUE_OF_ANY_FAKE = ("shape", "ndim", "dtype", "device", "layout", "requires_grad", "nbytes", "itemsize", "name")
 GIVE_VIEWS = ("T", "H", "mT", "mH", "real", "imag", "data")
 COPY_FROM_LISTS = ("tensor", "as_tensor", "asarray", "new_tensor", "new")
+BYPASS_THE_RECORDER = (
+    *("requires_grad_", "set_state", "tensor_split", "ctc_loss"),
+    *("_pad_packed_sequence", "lstm", "gru", "rnn_tanh", "rnn_relu"),
+)
+"""These change a real tensor, or may read its values, before any dispatch mode is asked."""
 
 
 def description(tensor: torch.Tensor) -> tuple[Any, ...]:
@@ -87,7 +92,7 @@ class TensorUses:
             self.index(args[1])
         elif name == "retain_grad" and any(id(a) in self.inputs for a in args):
             raise Untraceable("retains the gradient of an argument")
-        elif name in ("requires_grad_", "set_state") and any(is_tensor(a) and id(a) in self.reads.old for a in args):
+        elif name in BYPASS_THE_RECORDER and any(is_tensor(a) and id(a) in self.reads.old for a in args):
             raise Untraceable(f"calls {name}() with a tensor from outside the call")
 
     def identity(self, first: Any, second: Any) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import functools
 import weakref
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -88,7 +88,7 @@ class Trace:
             )
 
 
-def torch_modes(device: str) -> Hashable:
+def torch_modes(device: str) -> tuple[Any, ...]:
     """Process-wide switches that change which ops run."""
     backend = torch.backends.cuda
     return (

@@ -41,7 +41,8 @@ _RULES = (
     _under(_TORCH, Trust.REFUSED, "_dynamo/eval_frame.py:_TorchDynamoContext.__call__.<locals>.compile_wrapper")
     | _under(_TORCH, Trust.TRANSPARENT, "_compile.py _dynamo/eval_frame.py")
     | _under(_TORCH, Trust.SEALED, "_subclasses/ fx/experimental/ utils/_sympy/ __init__.py:Sym __init__.py:sym_")
-    | _under(_TORCH, Trust.SEALED, "__init__.py:_check")
+    | _under(_TORCH, Trust.SEALED, "__init__.py:_check cuda/nvtx.py cuda/__init__.py:is_bf16_supported")
+    | _under(_TORCH, Trust.SEALED, "cuda/__init__.py:get_device_capability cuda/__init__.py:get_device_name")
     | _under(
         _TORCH,
         Trust.PURE,

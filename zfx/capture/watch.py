@@ -30,6 +30,7 @@ from zfx.capture.trust import Trust, trust_in
 from zfx.capture.untraceable import Untraceable, first_line, is_zfx_file
 
 INSPECT = (Action.ATTRIBUTE, Action.IDENTITY, Action.OPERATE, Action.CONTAINS, Action.ITEM)
+COPIED = (Kind.DICT, Kind.COLLECTION, Kind.HOLDER, Kind.OBJECT)
 SIZE_AS_TEXT = {cls.__repr__.__code__ for cls in (torch.SymInt, torch.SymFloat, torch.SymBool)}
 
 
@@ -57,12 +58,12 @@ def _warning_filters() -> tuple[Any, ...]:
     return tuple(warnings.filters)
 
 
-def _signal_handlers() -> set[CodeType]:
+def _signal_handlers() -> set[CodeType | None]:
     codes = set()
     for handler in map(signal.getsignal, signal.valid_signals()):
         while isinstance(handler, functools.partial):
             handler = handler.func
-        codes.add(getattr(handler, "__code__", None) or getattr(type(handler).__call__, "__code__", _call))
+        codes.add(getattr(handler, "__code__", None) or getattr(type(handler).__call__, "__code__", None))
     return codes
 
 
@@ -206,11 +207,12 @@ class Watch:
             owner = operands[0]
             reads.class_attribute(owner if isinstance(owner, type) else type(owner), step.detail, shadowed_too=True)
         elif action is Action.ITEM or action is Action.SET_ITEM:
-            self._item(*operands, writes=action is Action.SET_ITEM)
+            self._item(operands[0], operands[1], writes=action is Action.SET_ITEM)
         elif action is Action.CONTAINS and kind_of(type(operands[1])) in (Kind.DICT, Kind.OBJECT):
             reads.lookup(operands[1], operands[0])
         elif action is Action.IDENTITY:
-            self.tensors.identity(*operands) if calls.by_user else None
+            if calls.by_user:
+                self._identity(*operands)
         elif action is Action.CELL:
             self._cell(operands[0], step.detail)
         elif action is Action.CLOSE_OVER:
@@ -231,6 +233,13 @@ class Watch:
         is_lent = name == "range" and frame.f_globals.get(name) is _Range
         if is_lent or self.reads.item(frame.f_globals, name, "").value is ABSENT:
             self.reads.item(frame.f_builtins, name, "")
+
+    def _identity(self, first: Any, second: Any) -> None:
+        """Traced code gets fakes of a call's tensors, and copies of its containers."""
+        has_state = type(first) is type(second) and kind_of(type(first)) in COPIED
+        if has_state and (id(first) in self.reads.old) != (id(second) in self.reads.old):
+            raise Untraceable("asks whether an object is one that it kept")
+        self.tensors.identity(first, second)
 
     def _cell(self, cell: types.CellType, name: str) -> None:
         if id(cell) not in self._new_cells or id(cell) in self.reads.old:
