@@ -18,6 +18,7 @@ import operator
 import os
 import queue
 import random
+import re
 import sys
 import threading
 import types
@@ -236,6 +237,12 @@ def getattr_handed_to_c(block, exits):
 def format_string(block, exits):
     block.k = 1.0
     return scaled_by(lambda b: float("{0.k}".format(b)), setter(block, "k"))  # noqa: UP030, UP032
+
+
+@habit(compiled=True)
+def callback_of_the_standard_library(block, exits):
+    block.k = 1.0
+    return scaled_by(lambda b: float(re.sub("k", lambda match: str(b.k), "k")), setter(block, "k"))
 
 
 @habit(compiled=False)

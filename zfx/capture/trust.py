@@ -52,7 +52,10 @@ _RULES = (
     )
     | _under(_TORCH, Trust.LAYER, "nn/ distributions/ optim/ ao/")
     | _under(_SYMPY, Trust.SEALED, "")
-    | _under(_STANDARD, Trust.SEALED, "re/ warnings.py _py_warnings.py inspect.py:signature")
+    | _under(_STANDARD, Trust.UTILITY, "warnings.py:deprecated _py_warnings.py:deprecated")
+    | _under(_STANDARD, Trust.SEALED, "warnings.py _py_warnings.py inspect.py:signature")
+    | _under(_STANDARD, Trust.SEALED, "typing.py:_tp_cache typing.py:_generic_class_getitem")
+    | _under(_STANDARD, Trust.PURE, "re/")
     | _under(_STANDARD, Trust.REFUSED, "queue.py")
     | _under(_STANDARD, Trust.IMPORT, "importlib/__init__.py")
     | {"<frozen importlib": Trust.IMPORT}
