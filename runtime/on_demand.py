@@ -56,6 +56,8 @@ class Scope:
 
     only_ops: bool
     """Whether it is known to launch no foreign kernel."""
+    launches_kernels: bool
+    """Whether it is known to launch one. An op's read then ends no hold."""
     start: int = field(default_factory=torch_private.next_sequence_number)
     inner: list[range] = field(default_factory=list)
     """The sequence numbers of the autograd nodes that the modules which it called have made."""
@@ -105,15 +107,15 @@ class Gatherer:
     def read(self, place: Place) -> torch.Tensor:
         """The whole buffer, for an op."""
         hold = self._holds.get((place.bucket, place.slot))
-        if hold is not None and hold.node is None and not hold.has_address:
+        if hold is not None and hold.node is None and not hold.has_address and not self.kernels_run:
             del self._holds[place.bucket, place.slot]
         return self.whole(place.bucket)
 
     # Memory for foreign kernels.
 
     @contextlib.contextmanager
-    def scope(self, only_ops: bool) -> Iterator[Scope]:
-        self._scopes.append(scope := Scope(only_ops))
+    def scope(self, only_ops: bool, launches_kernels: bool = False) -> Iterator[Scope]:
+        self._scopes.append(scope := Scope(only_ops, launches_kernels))
         try:
             yield scope
         finally:
@@ -126,6 +128,10 @@ class Gatherer:
     @property
     def only_ops_run(self) -> bool:
         return bool(self._scopes) and self._scopes[-1].only_ops
+
+    @property
+    def kernels_run(self) -> bool:
+        return bool(self._scopes) and self._scopes[-1].launches_kernels
 
     def hold(self, place: Place, has_address: bool = False) -> None:
         key, scope = (place.bucket, place.slot), self._scopes[-1] if self._scopes else None

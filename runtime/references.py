@@ -64,3 +64,4 @@ def take_over(original: Any, master: Any) -> None:
     vars(original).clear()
     vars(original)["zfx_master"] = master
     original.__class__ = Reference
+    vars(master)["zfx_reference"] = original  # Someone may have kept only its id.

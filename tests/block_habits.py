@@ -221,7 +221,7 @@ def names_made_at_run_time(block, exits):
     return scaled_by(lambda b: getattr(b, f"scale_{2 - 1}") * vars(b)["scale" + "_1"], setter(block, "scale_1"))
 
 
-@habit(compiled=False)
+@habit(compiled=True)
 def attribute_getter(block, exits):
     block.k = 1.0
     return scaled_by(operator.attrgetter("k"), setter(block, "k"))
@@ -685,6 +685,120 @@ def hook_that_records_gradients(block, exits):
 @habit(compiled=True)
 def freezing(block, exits):
     return Habit(lambda b, hidden: hidden, lambda k: block.inner.requires_grad_(not block.inner.bias.requires_grad))
+
+
+@habit(compiled=False)
+def parameters_as_keys(block, exits):
+    anchors = {parameter: parameter.detach() / 2 for parameter in block.parameters()}
+    return scaled_by(lambda b: 1 + sum((p - anchors[p]).square().mean() for p in b.parameters()), lambda k: None)
+
+
+@habit(compiled=False)
+def ids_of_parameters(block, exits):
+    factors = {id(block.inner.weight): 2.0}
+    return scaled_by(lambda b: factors.get(id(b.inner.weight), 1.0), lambda k: None)
+
+
+@habit(compiled=False)
+def parameter_that_is_left_out(block, exits):
+    block.exempt = [block.inner.weight]
+    return Habit(lambda b, hidden: hidden + sum(p.square().mean() for p in b.parameters() if p is not b.exempt[0]))
+
+
+@habit(compiled=False)
+def set_of_parameters_in_eager_code(block, exits):
+    exempt = {block.inner.weight}
+    return Habit(lambda b, hidden: hidden * random.random() + sum(p.mean() for p in b.parameters() if p not in exempt))
+
+
+@habit(compiled=True)
+def parameter_from_before_compiling(block, exits):
+    weight = block.inner.weight
+    weight.factor = 1.0
+    return scaled_by(lambda b: 1 + weight.mean() * weight.factor, setter(weight, "factor"))
+
+
+@habit(compiled=False)
+def notes_the_weights_it_uses(block, exits):
+    used = []
+    return Habit(lambda b, hidden: used.append(b.inner.weight) or hidden, effects=lambda: [len(used)])
+
+
+@habit(compiled=False)
+def swaps_a_weight_for_a_while(block, exits):
+    return Habit(lambda b, hidden: torch.func.functional_call(b.inner, {"weight": b.inner.weight * 2}, (hidden,)))
+
+
+@habit(compiled=True)
+def recurrent_layer(block, exits):
+    block.recurrent = nn.GRU(WIDTH, WIDTH)
+    return Habit(lambda b, hidden: b.recurrent(hidden[None])[0][0])
+
+
+@habit(compiled=True)
+def tells_tensors_from_containers(block, exits):
+    return Habit(lambda b, hidden: hidden[0] if type(hidden) is tuple or type(hidden) in (list, dict) else hidden)
+
+
+@habit(compiled=True)
+def table_from_numpy(block, exits):
+    return scaled_by(lambda b: torch.from_numpy(numpy.linspace(0, 1, WIDTH)).float(), lambda k: None)
+
+
+@habit(compiled=True)
+def item_getter(block, exits):
+    table = {"k": 1.0}
+    return scaled_by(lambda b: operator.itemgetter("k")(table), lambda k: table.update(k=k))
+
+
+@habit(compiled=True)
+def ties_a_weight_again(block, exits):
+    block.outer.weight = block.inner.weight
+    return Habit(lambda b, hidden: setattr(b.outer, "weight", b.inner.weight) or hidden)
+
+
+@habit(compiled=False)
+def ties_a_weight_again_in_eager_code(block, exits):
+    tie = ties_a_weight_again(block, exits).inside
+    return Habit(lambda b, hidden: tie(b, hidden) * random.random())
+
+
+@habit(compiled=False)
+def falls_back_when_a_factorization_fails(block, exits):
+    block.register_buffer("matrix", torch.eye(2))
+
+    def inside(block, hidden):
+        try:
+            return hidden * torch.linalg.cholesky(block.matrix).sum()
+        except RuntimeError:
+            return hidden
+
+    return Habit(inside, lambda k: block.matrix.neg_())
+
+
+@habit(compiled=True)
+def callback_of_a_regular_expression(block, exits):
+    box = Box()
+    return scaled_by(lambda b: float(re.sub("k", lambda match: str(box.k), "k")), setter(box, "k"))
+
+
+@habit(compiled=True)
+def object_of_torchs(block, exits):
+    scaler = torch.amp.GradScaler("cpu", growth_factor=1.5)
+    return scaled_by(lambda b: scaler.get_growth_factor(), scaler.set_growth_factor)
+
+
+@habit(compiled=False)
+def record_of_an_array(block, exits):
+    table = numpy.ones(1, dtype=[("k", float)])
+    record = table[0]
+    return scaled_by(lambda b: float(record["k"]), functools.partial(table.__setitem__, "k"))
+
+
+@habit(compiled=False)
+def buffer_in_a_deque(block, exits):
+    block.register_buffer("level", torch.tensor(1.0))
+    return scaled_by(lambda b: torch.tensor(collections.deque([b.level])), lambda k: block.level.fill_(k))
 
 
 @habit(compiled=True)

@@ -515,3 +515,10 @@ def test_a_gradient_penalty_in_bf16_meets_fp32_buffers():
             x = data(step).requires_grad_()
             torch.autograd.grad(subject(x).square().sum(), x, create_graph=True)[0].square().mean().backward()
     torch.testing.assert_close(model.bias.grad.detach(), plain.bias.grad, atol=0.05, rtol=0.05)
+
+
+def test_a_second_backward_for_an_unrelated_output_names_the_remedy():
+    first, second = zfx.compile(Net(lambda net, x: (net.a(x).tanh().sum(), net.b(x).tanh().sum())))(data())
+    first.backward()
+    with pytest.raises(ZfxError, match="retain_graph=True"):
+        second.backward()

@@ -11,6 +11,8 @@ from torch.utils.checkpoint import checkpoint
 from tests.habits import Habits, Net, data
 
 habit = Habits()
+EXTENSION = ctypes.PYFUNCTYPE(ctypes.c_ssize_t, ctypes.py_object)(("PyObject_Size", ctypes.pythonapi))
+"""A function in C that takes a tensor."""
 
 
 def read(address):
@@ -84,6 +86,16 @@ def hands_tensors_to_an_extension(wrap):
 def hands_tensors_to_an_extension_under_checkpointing(wrap):
     calls = [lambda module, x, kind=kind: checkpoint(module, x, use_reentrant=kind) for kind in (False, True)]
     return [launches(wrap, as_in_cpp, call) for call in calls]
+
+
+@habit(stages=[3])
+def hands_an_extension_any_weight(wrap):
+    def forward(net, x):
+        EXTENSION(x)
+        weights = [weight for weight in net.body.parameters() if weight.dim() == 2]
+        return (x @ weights[0] * launch(as_in_cpp, weights)[0]).sum()
+
+    wrap(Net(forward))(data()).backward()
 
 
 @habit

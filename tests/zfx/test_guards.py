@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import math
 import os
 import signal
 import time
@@ -324,3 +325,40 @@ def test_an_argument_that_the_module_also_keeps_is_the_same_object():
     zfx.compile(model)
     calls = [(x, options) for options in ({}, model.defaults) for x in (torch.ones(1, 5), model.usual)]
     assert [model(*call).item() for call in calls] == [0, 1, 2, 3]
+
+
+class Task:
+    weight = 1.0
+
+
+class Weighted(list):
+    pass
+
+
+class Weighs(nn.Linear):
+    def forward(self, by_task, rows, sign):
+        total = sum(task.weight * x for task, x in by_task.items()) + rows.weight * rows[0]
+        return super().forward(total) * 0 + total * math.copysign(1, sign)
+
+
+def test_all_that_an_argument_leads_to_is_guarded():
+    model, task, rows = zfx.compile(Weighs(1, 1)), Task(), Weighted([torch.ones(1)])
+    for task.weight, rows.weight, sign in ((1.0, 1.0, 0.0), (2.0, 1.0, 0.0), (2.0, 3.0, 0.0), (2.0, 3.0, -0.0)):
+        assert model({task: torch.ones(1)}, rows, sign).item() == math.copysign(task.weight + rows.weight, sign)
+    assert not opaque_regions(model)
+
+
+def test_a_container_that_is_returned_twice_is_one_object():
+    model = zfx.compile(Applies(lambda module, hidden: ([hidden],) * 2))
+    (first, second), (third, _) = model(torch.ones(1, 5)), model(torch.ones(1, 5))
+    assert first is second and first is not third
+
+
+class Resolves(nn.Linear):
+    def forward(self, z):
+        return torch.view_as_real(z.resolve_conj()) + 0 * self.bias
+
+
+def test_a_conjugated_argument_is_told_from_a_plain_one():
+    model, z = zfx.compile(Resolves(1, 1)), torch.tensor(1 + 2j)
+    assert [model(z).tolist(), model(z.conj()).tolist()] == [[1, 2], [1, -2]]

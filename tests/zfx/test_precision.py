@@ -1,6 +1,8 @@
 """16-bit training: fp32 masters and sums, casts at the border, and fp16's loss scale."""
 
+import collections
 import logging
+import weakref
 
 import pytest
 import torch
@@ -115,6 +117,46 @@ def test_fp16_keeps_gradients_that_would_underflow(kind):
     expected = 2.0**-28 + (2.0**-20 if kind is Stashing else 0)
     assert model.weight.grad.item() == pytest.approx(expected, rel=1e-3)
     assert x.grad.item() == pytest.approx(expected * model.weight.item(), rel=1e-2)
+
+
+def in_a_cell():
+    kept = None
+
+    def put(value):
+        nonlocal kept
+        kept = value
+
+    return put, lambda: kept
+
+
+def in_an_attribute(owner, reach=lambda owner: lambda: owner):
+    find = reach(owner)
+    return lambda value: setattr(find(), "kept", value), lambda: owner.kept
+
+
+def in_a_container(container):
+    return lambda value: container.append(value), container.pop
+
+
+HIDING_PLACES = {
+    "cell": in_a_cell,
+    "weak reference": lambda: in_an_attribute(type("Trainer", (), {})(), weakref.ref),
+    "slot": lambda: in_an_attribute(type("Record", (), {"__slots__": ("kept",)})()),
+    "class": lambda: in_an_attribute(type("Registry", (), {"kept": None})),
+    "function": lambda: in_an_attribute(lambda: None),
+    "deque": lambda: in_a_container(collections.deque()),
+    "bound method": lambda: ((kept := []).append, kept.pop),
+}
+
+
+@pytest.mark.parametrize("place", HIDING_PLACES)
+def test_fp16_scales_a_loss_that_eager_code_puts_aside(place):
+    put, take = HIDING_PLACES[place]()
+    model = nn.Sequential(nn.Linear(1, 1))
+    model[0].register_forward_hook(lambda module, args, output: put(output))
+    zfx.compile(model, precision="fp16", loss_scale=LossScale(initial=256))(torch.ones(1, 1))
+    take().sum().backward()
+    assert model[0].weight.grad.item() == 1
 
 
 def overflow_on_one_rank(stage, family):

@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import dis
 import functools
+import itertools
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator
@@ -157,6 +158,22 @@ def steps_of(code: CodeType) -> dict[int, Step]:
                 position -= 1
             steps[instructions[position].offset] = step
     return steps
+
+
+def may_catch(frame: FrameType) -> bool:
+    """Whether it is inside a `try` statement, rather than in none or only in `with` blocks."""
+    bytecode: Any = dis.Bytecode(frame.f_code)
+    following = {earlier.offset: later.opname for earlier, later in itertools.pairwise(bytecode)}
+    offset, passed = frame.f_lasti, set()
+    while offset not in passed:
+        passed.add(offset)
+        for entry in bytecode.exception_entries:
+            if entry.start <= offset < entry.end:
+                if following.get(entry.target, "").startswith(("LOAD_", "POP_TOP")):  # What it catches, or nothing.
+                    return True
+                offset = entry.target
+                break
+    return False
 
 
 def _frame_data(frame: FrameType) -> int:

@@ -1,13 +1,16 @@
 """Decides, for each call of a module, between a cached trace, a new one, and running it eagerly."""
 
 import collections
+import functools
 from collections.abc import Hashable
 from dataclasses import dataclass
 
 import torch
 
 from zfx import torch_private
+from zfx.capture.identity import Kept, KnowsByIdentity, kept_among
 from zfx.capture.interception import Entry
+from zfx.capture.snapshot import Snapshot
 from zfx.capture.trace import Dimension, Trace, Weights, capture, memory_order, torch_modes
 from zfx.capture.trees import Arguments
 from zfx.capture.untraceable import Opaque, Untraceable
@@ -58,6 +61,8 @@ class TraceCache:
         self.entry = entry
         self.cached: list[Cached] = []
         self.traces_made = 0
+        self.launches_kernels = False
+        """Whether its own code was seen to hand tensors to a function from outside torch."""
         self._calls = 0
         self._hooks = [hooks for module in entry.module.modules() for hooks in torch_private.hook_dicts(module)]
         self._verdicts: dict[Hashable, tuple[Opaque, int]] = {}
@@ -103,6 +108,9 @@ class TraceCache:
         try:
             trace = self._capture(arguments, weights, similar)
         except Untraceable as failure:
+            if isinstance(failure, KnowsByIdentity):
+                self.kept = failure.kept
+            self.launches_kernels |= failure.is_kernel and failure.module in (None, self.entry.name)
             opaque = Opaque(
                 self.entry.name if failure.module is None else failure.module, failure.reason, failure.source
             )
@@ -130,6 +138,21 @@ class TraceCache:
                 self._shapes_may_vary = False
                 return trace
         return capture(self.entry, arguments, weights)
+
+    @functools.cached_property
+    def kept(self) -> Kept | None:
+        """For eager runs. A trace may end before it shows this, so the module's dicts and sets are asked as well."""
+        modules = self.entry.module.modules()
+        own = (p for module in modules for p in dict.values(torch_private.parameter_dict(module)) if p is not None)
+        keyed = [parameter for parameter in own if kept_among(self._keys_in_model(), [parameter])]
+        return kept_among(Snapshot(self.entry.module).keys(), keyed) if keyed else None
+
+    def _keys_in_model(self) -> set[int]:
+        """One search for all modules, since each may reach the whole model."""
+        interception = self.entry.interception
+        if interception.keys is None:
+            interception.keys = Snapshot(interception.entries[0].module).keys()
+        return interception.keys
 
     def forget_last_verdict(self) -> None:
         """The call failed when run eagerly as well, so the fault lay with its input."""

@@ -1,8 +1,11 @@
 """What a call in traced code depends on. A Python function is watched as it runs, so this is about all the others."""
 
 import _thread
+import abc
 import contextvars
 import functools
+import itertools
+import operator
 import re
 import types
 import weakref
@@ -19,7 +22,7 @@ from zfx.capture.kinds import MEMOIZED, SCALARS, Kind, kind_of, native_base
 from zfx.capture.leaks import holds_fakes
 from zfx.capture.natives import Native
 from zfx.capture.reads import Reads
-from zfx.capture.tensor_uses import TensorUses, is_tensor, refuse_tensors_in_lists
+from zfx.capture.tensor_uses import COPY_FROM_LISTS, TensorUses, has_tensors, is_tensor, refuse_tensors_in_lists
 from zfx.capture.trees import SYMBOLIC
 from zfx.capture.untraceable import Untraceable
 
@@ -33,8 +36,8 @@ LOOKUPS = ("get", "__getitem__", "__contains__")
 class Calls:
     def __init__(self, reads: Reads, tensors: TensorUses, interception: Interception) -> None:
         self.reads, self.tensors, self.interception = reads, tensors, interception
-        self.by_user = False
-        """Whether the running instruction is the user's, rather than torch's or the standard library's."""
+        self.has_closure = False
+        """Whether the running function has variables of an enclosing one."""
         self._left_inference_mode = torch.is_inference_mode_enabled()
         reads.require_pure = self._require_pure
 
@@ -68,6 +71,8 @@ class Calls:
             raise Untraceable("calls another compiled model")
         if cls is MEMOIZED:
             return self._memoized(function, args, keywords)
+        if cls is operator.attrgetter or cls is operator.itemgetter:
+            return self._getter(function, *args)
         if isinstance(function, torch_private.OP_CLASSES):
             self.tensors.op(function)
         kind = kind_of(cls)
@@ -75,10 +80,22 @@ class Calls:
             return self._native(function, args, keywords)
         method = self.reads.class_attribute(self.reads.class_of(function), "__call__")
         if kind is Kind.OPAQUE and type(method) is not types.FunctionType:
-            raise natives.refusal(natives.describe(function))
-        if method is ABSENT or cls is torch.jit.ScriptFunction:
+            raise natives.refusal(natives.describe(function), has_tensors([*args, *keywords.values()]))
+        if cls is torch.jit.ScriptFunction:
+            return self._hand_over(args, keywords)
+        if method is ABSENT:
             return False
         return self.call(method, [function, *args], keywords) if type(method) is not staticmethod else False
+
+    def _getter(self, getter: Any, owner: Any) -> bool:
+        for key in getter.__reduce__()[1]:
+            if type(getter) is operator.itemgetter:
+                self.tensors.index(key) if is_tensor(owner) else self._lookup(owner, key)
+            elif "." in key:
+                raise Untraceable(f"reads {key} with attrgetter")
+            else:
+                self.attribute(owner, key)
+        return False
 
     def _native(self, function: Any, args: list[Any], keywords: dict[str, Any]) -> bool:
         native = natives.describe(function)
@@ -94,7 +111,7 @@ class Calls:
                 self.reads.guards.ask(function, tuple(args), f"torch's {native.name}()")
             return False
         if not natives.is_pure(native):
-            raise natives.refusal(native)
+            raise natives.refusal(native, has_tensors([*args, *keywords.values()]))
         self.tensors.native_call(native.name, [*args, *keywords.values()])
         return self._hand_over(args, keywords)
 
@@ -105,9 +122,11 @@ class Calls:
 
     def _require_pure(self, function: Any) -> None:
         """For one that is passed to C code, which may call it unseen."""
+        if type(function) is operator.attrgetter:
+            raise Untraceable("hands an attrgetter to code that can't be watched")
         if isinstance(function, type):
             native = Native(native_base(function).__module__, function.__name__, ())
-            is_pure = natives.is_pure_class(function) or issubclass(function, torch.Tensor)
+            is_pure = natives.is_pure_class(function) or issubclass(function, torch_private.TensorBase)
         else:
             native = natives.describe(function)
             is_pure = natives.is_pure(native) and native.name not in READ_MORE
@@ -123,6 +142,8 @@ class Calls:
             return lambda args, _: self.attribute(*args[:2])
         if (is_builtin and name in ("setattr", "delattr")) or (is_method and name in ("__setattr__", "__delattr__")):
             return lambda args, _: self.set_attribute(*args[:2])
+        if is_builtin and name == "locals" and not self.has_closure:  # All else in it came by a watched road.
+            return lambda args, _: None
         if is_builtin and args:
             return {
                 "vars": lambda args, _: self.attribute(args[0], "__dict__"),
@@ -131,6 +152,8 @@ class Calls:
                 "isinstance": self._isinstance,
                 **dict.fromkeys(("issubclass", "callable", "id", "__build_class__"), lambda args, _: None),
             }.get(name)
+        if home == "_abc" and name in ("_abc_instancecheck", "_abc_subclasscheck"):
+            return lambda args, _: self._abstract(args[0], args[1] if "subclass" in name else type(args[1]))
         if not is_method:
             return None
         if name == "__call__":
@@ -146,12 +169,17 @@ class Calls:
         if home is str and name in ("format", "format_map") and READS_ATTRIBUTES.search(args[0]):
             raise Untraceable("formats an object's attributes")
         if kind_of(home) is Kind.DICT and name in LOOKUPS and args[1:]:
-            return lambda args, _: reads.lookup(*args[:2])
+            return lambda args, _: self._lookup(*args[:2])
         if kind_of(home) in (Kind.DICT, Kind.COLLECTION) and name not in ("fromkeys", "__class_getitem__"):
             return lambda args, keywords: self._container_method(name, args, keywords)
         return None
 
+    def _lookup(self, container: Any, key: Any) -> None:
+        self.tensors.look_for(key, container)
+        self.reads.lookup(container, key)
+
     def _container_method(self, name: str, args: list[Any], keywords: dict[str, Any]) -> bool:
+        self.tensors.native_call(name, args)
         self.reads.change(args[0])
         return name not in CHANGE_ONLY and self._hand_over(args, keywords)
 
@@ -168,7 +196,7 @@ class Calls:
 
     def _construct(self, cls: type, args: list[Any], keywords: dict[str, Any]) -> bool:
         if cls is type and len(args) == 1:
-            if self.by_user and type(args[0]) in SYMBOLIC:
+            if self.reads.guards.by_user and type(args[0]) in SYMBOLIC:
                 raise Untraceable("asks for the type of a size that varies")
             self.reads.class_of(args[0])
             return False
@@ -181,10 +209,12 @@ class Calls:
         return self._new(cls, args, keywords)
 
     def _new(self, cls: type, args: list[Any], keywords: dict[str, Any]) -> bool:
-        if not natives.is_pure_class(cls):
+        if cls is not operator.attrgetter and not natives.is_pure_class(cls):
             raise natives.refusal(Native(native_base(cls).__module__, cls.__name__, ()))
         if natives.makes_tensors(cls):
             refuse_tensors_in_lists(args)
+        if cls in (map, itertools.starmap) and getattr(args[0], "__name__", "") in COPY_FROM_LISTS:
+            raise Untraceable("makes tensors from lists that can't be seen")
         only_refers = native_base(cls) in (object, weakref.ref, functools.partial, types.MethodType)
         return not only_refers and self._hand_over(args, keywords)
 
@@ -195,9 +225,14 @@ class Calls:
     def _isinstance(self, args: list[Any], keywords: dict[str, Any]) -> None:
         value, classes = args
         self.reads.class_of(value)
-        is_size = self.by_user and isinstance(value, SYMBOLIC)
+        is_size = self.reads.guards.by_user and isinstance(value, SYMBOLIC)
         if is_size and isinstance(torch_private.example_of(value), classes) and not isinstance(value, classes):
             raise Untraceable("asks for the type of a size that varies")
+
+    def _abstract(self, base: type, cls: type) -> None:
+        """A class may be registered with an abstract one later."""
+        if not issubclass(cls, torch.Tensor):
+            self.reads.guards.ask(abc.ABCMeta.__subclasscheck__, (base, cls), f"the subclasses of {base.__name__}")
 
     def _memoized(self, function: Any, args: list[Any], keywords: dict[str, Any]) -> bool:
         """A function under `lru_cache` runs once, so it runs here on real tensors, and its result is guarded."""

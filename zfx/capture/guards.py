@@ -6,6 +6,7 @@ before a later call, it says whether the trace still holds.
 
 import collections
 import contextlib
+import contextvars
 import itertools
 import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -31,6 +32,7 @@ class Guard:
     label: str
     site: Site | None
     """The instruction of the user's that last wrote it, or else first read it."""
+    is_written_by_user: bool = False
 
     def now(self) -> Any:
         return operator.call(*self.read)
@@ -68,7 +70,7 @@ class Checklist:
         return next(self.changes(), None)
 
 
-def _put(values: Iterable[tuple[Guard, Any]]) -> None:
+def put(values: Iterable[tuple[Guard, Any]]) -> None:
     for guard, value in values:
         if guard.write is not None and not same(value, guard.now()):
             guard.write(value)
@@ -77,6 +79,8 @@ def _put(values: Iterable[tuple[Guard, Any]]) -> None:
 class Guards:
     def __init__(self) -> None:
         self.site: Site | None = None
+        self.by_user = False
+        """Whether the running instruction is the user's, rather than torch's or the standard library's."""
         self.in_backward = False
         self._places: dict[Hashable, Guard] = {}
         self._of_backward: dict[Hashable, Guard] = {}
@@ -90,6 +94,10 @@ class Guards:
             self._of_backward[key] = guard
         return guard
 
+    def note_write(self, guard: Guard) -> None:
+        guard.site = self.site
+        guard.is_written_by_user |= self.by_user
+
     def ask(self, function: Callable[..., Any], args: tuple, label: str) -> None:
         """Guards a call's result as it is outside the trace, which has switches of its own."""
         if (function, args) not in self._answers:
@@ -99,7 +107,7 @@ class Guards:
         return list(Checklist(self._places.values()).changes())
 
     def roll_back(self) -> None:
-        _put((guard, guard.value) for guard in reversed(self.changes()))
+        put((guard, guard.value) for guard in reversed(self.changes()))
 
     @contextlib.contextmanager
     def as_traced(self) -> Iterator[Callable[[], None]]:
@@ -107,9 +115,9 @@ class Guards:
         current = [(guard, guard.now()) for guard in self.changes()]
         self.roll_back()
         try:
-            yield lambda: _put(current)
+            yield lambda: put(current)
         finally:
-            _put(current)
+            put(current)
 
     def seal(self) -> None:
         """Comes after the trace and its switches. Calls are checked last, since one may fill a cache."""
@@ -150,6 +158,11 @@ def slot(descriptor: Any, owner: Any) -> Any:
 
 def put_slot(descriptor: Any, owner: Any, value: Any) -> None:
     descriptor.__delete__(owner) if value is ABSENT else descriptor.__set__(owner, value)
+
+
+def put_variable(variable: contextvars.ContextVar, value: Any) -> None:
+    if value is not ABSENT:  # Tracing has a context of its own, so this needn't be complete.
+        variable.set(value)
 
 
 CELL_CONTENTS = vars(CellType)["cell_contents"]

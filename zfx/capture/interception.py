@@ -8,6 +8,7 @@ from typing import Any, NoReturn, Protocol
 import torch
 
 from zfx import torch_private
+from zfx.capture.identity import Kept
 from zfx.errors import ZfxError
 
 
@@ -44,7 +45,14 @@ class Parameters(dict[str, Any]):
 
     def _lend(self, name: str) -> Any:
         parameter = super().__getitem__(name)
-        return None if parameter is None else self.interception.handler.lend(parameter)
+        if parameter is None:
+            return None
+        kept = self.interception.kept
+        return kept.of(parameter) if kept else self.interception.handler.lend(parameter)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        """Code that swaps a weight for a while puts back what it was lent."""
+        super().__setitem__(name, vars(value).get("zfx_master", value) if isinstance(value, torch.Tensor) else value)
 
     def get(self, name: str, default: Any = None) -> Any:
         return self[name] if name in self else default  # noqa: SIM401
@@ -96,6 +104,10 @@ class Entry:
 class Interception:
     def __init__(self, model: torch.nn.Module, handler: Handler) -> None:
         self.handler = handler
+        self.kept: Kept | None = None
+        """Set while code runs that must get its own objects, rather than lent ones."""
+        self.keys: set[int] | None = None
+        """The addresses that the model's dicts and sets are keyed by, once they have been searched."""
         self.owner: Any = None
         """The engine, if the model is compiled."""
         # Modules without parameters are part of their caller, so two models may share them.
@@ -114,12 +126,13 @@ class Interception:
         return parameters.interception if isinstance(parameters, Parameters) else None
 
     @contextlib.contextmanager
-    def handled_by(self, handler: Handler) -> Iterator[None]:
-        previous, self.handler = self.handler, handler
+    def handled_by(self, handler: Handler, kept: Kept | None = None) -> Iterator[None]:
+        previous = self.handler, self.kept
+        self.handler, self.kept = handler, kept
         try:
             yield
         finally:
-            self.handler = previous
+            self.handler, self.kept = previous
 
     def remove(self) -> None:
         for entry in self.entries:

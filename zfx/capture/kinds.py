@@ -4,6 +4,7 @@ import _thread
 import collections
 import contextvars
 import functools
+import operator
 import re
 import types
 import weakref
@@ -40,7 +41,8 @@ class Kind(Enum):
 
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, range, type(...), torch.dtype, torch.device})
 NATIVE_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
-BOUND_NATIVES = (types.BuiltinFunctionType, types.MethodWrapperType)
+BUILTIN_METHOD: Any = type(re.compile("").match)
+BOUND_NATIVES = (types.BuiltinFunctionType, types.MethodWrapperType, BUILTIN_METHOD)
 SLOTS = (types.MemberDescriptorType, types.GetSetDescriptorType)
 TUPLE_FIELD = type(vars(collections.namedtuple("Any", "field"))["field"])
 MEMOIZED: Any = type(functools.cache(int))
@@ -53,10 +55,10 @@ _EXACT = {
         *(types.NotImplementedType, types.CodeType, types.GenericAlias, types.UnionType, re.Pattern),
         *(torch.layout, torch.memory_format, torch.qscheme, torch.finfo, torch.iinfo, torch.jit.ScriptFunction),
         torch_private.OP_NAMESPACE,
-        TUPLE_FIELD,
+        *(TUPLE_FIELD, operator.attrgetter),
     ),
     Kind.HOLDER: (
-        *(frozenset, slice, property, staticmethod, classmethod, functools.partial),
+        *(frozenset, slice, property, staticmethod, classmethod, functools.partial, operator.itemgetter),
         *(types.MethodType, types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items())),
     ),
     Kind.DICT: (dict, collections.OrderedDict, collections.defaultdict),
@@ -76,6 +78,7 @@ _WITH_SUBCLASSES: dict[Any, Kind] = {
     type: Kind.CLASS,
     tuple: Kind.HOLDER,
     BaseException: Kind.OBJECT,
+    numpy.void: Kind.OPAQUE,  # A record is a view of its array.
     (numpy.generic, numpy.dtype, *SYMBOLIC, *torch_private.OP_CLASSES): Kind.VALUE,
 }
 

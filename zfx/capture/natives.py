@@ -49,7 +49,17 @@ PURE_FUNCTIONS = {
     "torch._C._distributed_c10d": _names("rank size"),
 }
 PURE_CLASSES = {
-    *(enumerate, zip, map, filter, reversed, super, operator.itemgetter, weakref.ref),
+    *(
+        enumerate,
+        zip,
+        map,
+        filter,
+        reversed,
+        super,
+        operator.itemgetter,
+        weakref.ref,
+        native_base(torch.autograd.Variable),
+    ),
     *(cls for cls in vars(itertools).values() if isinstance(cls, type)),
     *torch_private.DISPATCH_SCOPES,
 }
@@ -105,6 +115,10 @@ def _is_tensor_op(native: Native) -> bool:
     return is_known and native.name not in TENSOR_MEMORY
 
 
+def _is_numpys(module: str) -> bool:
+    return module.split(".")[0] == "numpy" and not module.startswith("numpy.random")
+
+
 def is_pure(native: Native) -> bool:
     home, name = native.home, native.name
     if name in NEVER_PURE:
@@ -112,11 +126,10 @@ def is_pure(native: Native) -> bool:
     if _is_tensor_op(native):
         return True
     if isinstance(home, str):
-        is_numpys = home.split(".")[0] == "numpy" and not home.startswith("numpy.random")
-        return is_numpys or home in PURE_MODULES or name in PURE_FUNCTIONS.get(home, ())
+        return _is_numpys(home) or home in PURE_MODULES or name in PURE_FUNCTIONS.get(home, ())
     if home in PURE_METHODS:
         return name in PURE_METHODS[home]
-    if home in PURE_CLASSES or home is numpy.ufunc or home is re.Match:
+    if home in PURE_CLASSES or home is re.Match or _is_numpys(home.__module__):
         return True
     is_iterator = home.__module__ == "builtins" and not is_mutable(home) and hasattr(home, "__next__")
     return is_iterator or (home is not torch_private.TensorBase and kind_of(home) is not Kind.OPAQUE)
@@ -125,15 +138,17 @@ def is_pure(native: Native) -> bool:
 def is_pure_class(cls: type) -> bool:
     """Whether making an instance is."""
     base = native_base(cls)
-    is_plain = kind_of(base) not in (Kind.OPAQUE, Kind.TENSOR) and base not in (torch.Generator, numpy.datetime64)
-    return is_plain or base in PURE_CLASSES or makes_tensors(cls)
+    if base in (torch.Generator, numpy.datetime64):
+        return False
+    is_plain = kind_of(base) not in (Kind.OPAQUE, Kind.TENSOR)
+    return is_plain or base in PURE_CLASSES or makes_tensors(cls) or _is_numpys(base.__module__)
 
 
 def makes_tensors(cls: Any) -> bool:
     return cls is torch.Tensor or type(cls) is type(torch.FloatTensor)
 
 
-def refusal(native: Native) -> Untraceable:
+def refusal(native: Native, gets_tensors: bool = False) -> Untraceable:
     home = native.home if isinstance(native.home, str) else f"{native.home.__module__}.{native.home.__name__}"
     if native.name in ("numpy", "tolist"):
         return Untraceable("reads a tensor's values in Python")
@@ -146,4 +161,5 @@ def refusal(native: Native) -> Untraceable:
     if "Generator" in home:
         return Untraceable("seeds torch's random generator, or has one of its own")
     # It may be one-off work, such as a first message.
-    return Untraceable(f"calls {f'{home}.{native.name}'.removeprefix('builtins.').lstrip('.')}()", may_pass=True)
+    name = f"{home}.{native.name}".removeprefix("builtins.").lstrip(".")
+    return Untraceable(f"calls {name}()", may_pass=True, is_kernel=gets_tensors and home != "builtins")

@@ -8,6 +8,7 @@ import contextvars
 import enum
 import functools
 import gc
+import operator
 import sys
 import types
 from collections.abc import Callable, Hashable
@@ -123,10 +124,7 @@ class Reads:
         self._read((id(reference), "()"), (native_base(type(reference)).__call__, reference), self.label(reference))
 
     def variable(self, variable: contextvars.ContextVar) -> Guard:
-        def write(value: Any) -> None:
-            if value is not ABSENT:  # Tracing has a context of its own, so this needn't be complete.
-                variable.set(value)
-
+        write = functools.partial(guards.put_variable, variable)
         return self._read((id(variable), "()"), (contextvars.ContextVar.get, variable, ABSENT), variable.name, write)
 
     def _contents(self, container: Any, checks: bool = True) -> Guard:
@@ -190,7 +188,7 @@ class Reads:
             self._done[key] = owner
             guard = self._own_attribute(owner, name, found)
             if writes and guard is not None:
-                guard.site = self.guards.site
+                self.guards.note_write(guard)
 
     def _through_class(self, cls: type, name: str, writes: bool) -> Any:
         for hook in ("__setattr__", "__delattr__") if writes else ("__getattribute__", "__getattr__"):
@@ -264,7 +262,7 @@ class Reads:
     def change(self, container: Any) -> None:
         self.use(container, deep=False)
         if id(container) in self.old and kind_of(type(container)) in CONTAINERS:
-            self._contents(container).site = self.guards.site
+            self.guards.note_write(self._contents(container))
 
     def use(self, value: Any, deep: bool = True) -> None:
         """Code that isn't watched gets `value`. It may call special methods, and look into containers."""
@@ -289,8 +287,10 @@ class Reads:
                 self._refuse_opaque(value)
             if kind in CONTAINERS:
                 self._contents(value)
+            if issubclass(cls, BaseException):
+                self.attribute(value, "args")
             self._done[id(value), deep, self.only_code] = value
-        if deep and kind in (Kind.NATIVE_FUNCTION, Kind.CLASS):
+        if deep and (kind in (Kind.NATIVE_FUNCTION, Kind.CLASS) or cls is operator.attrgetter):
             self.require_pure(value)
         if kind is Kind.CLASS and issubclass(value, torch.autograd.Function):  # Autograd looks these up in C.
             for name in ("forward", "setup_context", "backward", "vjp"):

@@ -2,6 +2,7 @@
 
 import bisect
 import operator
+import traceback
 from collections.abc import Container
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from zfx import torch_private
-from zfx.capture.bytecode import untraced
+from zfx.capture.bytecode import may_catch, untraced
 from zfx.capture.random_ops import RandomOps
 from zfx.capture.trees import SYMBOLIC
 from zfx.capture.untraceable import Untraceable, first_line
@@ -42,6 +43,11 @@ def describe(result: Any) -> Result:
 def _borrowed_bytes(tensor: torch.Tensor) -> bytes | None:
     with torch_private.without_dispatch_modes():
         return None if tensor.is_meta or tensor.untyped_storage().resizable() else tensor.numpy().tobytes()
+
+
+def _is_inside_try() -> bool:
+    frames = (frame for frame, _ in traceback.walk_stack(None) if getattr(frame.f_trace, "by_user", False))
+    return any(map(may_catch, frames))
 
 
 class Recorder(torch_private.TorchDispatchMode):
@@ -188,6 +194,8 @@ class Recorder(torch_private.TorchDispatchMode):
             raise Untraceable("draws from a generator of its own")
         if torch.Tag.inplace_view in func.tags and not isinstance(args[0], FakeTensor):
             raise Untraceable("changes a buffer's shape")
+        if func is aten._linalg_check_errors.default and _is_inside_try():
+            raise Untraceable("may catch an error that depends on a tensor's values")
         if kwargs.get("device") == torch.device("meta"):
             kwargs = kwargs | {"device": self.device}
 

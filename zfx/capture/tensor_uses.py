@@ -1,5 +1,6 @@
 """What traced code may do with a tensor without going through the dispatcher, where the recorder would see it."""
 
+import collections
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 
 from zfx import torch_private
 from zfx.capture.guards import ABSENT
+from zfx.capture.identity import KEYED, KnowsByIdentity, address, addresses, kept_among, parameter_for
 from zfx.capture.reads import Reads
 from zfx.capture.untraceable import Untraceable
 from zfx.torch_private import FakeTensor
@@ -36,14 +38,24 @@ def is_tensor(value: Any) -> bool:
 def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
     if is_tensor(value):
         yield value
-    elif issubclass(type(value), list | tuple):
+    elif issubclass(type(value), list | tuple | collections.deque | collections.UserList):
         for item in value:
             yield from _tensors_in(item)
 
 
+def _names_no_tensor_class(value: Any) -> bool:
+    if type(value) in (tuple, list, set, frozenset, dict):
+        return all(map(_names_no_tensor_class, value))
+    return isinstance(value, type) and not issubclass(value, torch.Tensor)
+
+
+def has_tensors(values: list[Any]) -> bool:
+    return next(_tensors_in(values), None) is not None
+
+
 def refuse_tensors_in_lists(values: Any) -> None:
     """torch copies those without the dispatcher."""
-    if any(next(_tensors_in(value), None) is not None for value in values if not is_tensor(value)):
+    if has_tensors([value for value in values if not is_tensor(value)]):
         raise Untraceable("reads the values of tensors in a list")
 
 
@@ -63,6 +75,7 @@ class TensorUses:
         if type(found) is types.GetSetDescriptorType and name != "__dict__":
             is_right = name in (*TRUE_OF_ANY_FAKE, *GIVE_VIEWS) or (name[:3] == "is_" and name not in HISTORY)
             is_right |= (name in HISTORY and self.is_computed(tensor)) or name == "__class__"
+            is_right |= name in ("is_leaf", "grad_fn") and id(tensor) in self.weights
             if not is_right:
                 raise Untraceable(f"reads a tensor's .{name}")
         elif name == "__dict__" or (id(tensor) in self.inputs and name in vars(self.inputs[id(tensor)])):
@@ -70,7 +83,7 @@ class TensorUses:
         elif id(tensor) in self.weights:
             self._lend_attribute(tensor, name)
         elif id(tensor) in self.reads.old:
-            self.reads.item(vars(tensor), name, self.reads.label(tensor))
+            self.reads.item(vars(parameter_for(tensor)), name, self.reads.label(tensor))
 
     def _lend_attribute(self, stand_in: torch.Tensor, name: str) -> None:
         parameter = self.weights[id(stand_in)]
@@ -86,7 +99,11 @@ class TensorUses:
         refuse_tensors_in_lists(index if type(index) is tuple else [index])
 
     def native_call(self, name: str, args: list[Any]) -> None:
-        if name in COPY_FROM_LISTS:
+        if args and issubclass(type(args[0]), KEYED):
+            for other in args[1:]:
+                self.look_for(other, args[0])
+                self.compare(args[0], other)
+        elif name in COPY_FROM_LISTS:
             refuse_tensors_in_lists(args)
         elif name in ("__getitem__", "__setitem__") and args[1:] and is_tensor(args[0]):
             self.index(args[1])
@@ -98,15 +115,32 @@ class TensorUses:
     def identity(self, first: Any, second: Any) -> None:
         """A fake is never the tensor that it stands for."""
         for fake, other in ((first, second), (second, first)):
-            stands_in = id(fake) in self.weights or id(fake) in self.inputs
-            if stands_in and is_tensor(other) and id(other) in self.reads.old:
-                raise Untraceable("asks whether a tensor is one that it kept")
+            if is_tensor(other) and id(other) in self.reads.old:
+                self.look_for(fake, other)
+
+    def compare(self, first: Any, second: Any) -> None:
+        """For operators, which go by identity where they get ids or sets."""
+        if all(type(value) is int or issubclass(type(value), KEYED) for value in (first, second)):
+            for ours, theirs in ((first, second), (second, first)):
+                for key in addresses(ours):
+                    self.look_for(key, theirs)
+
+    def look_for(self, key: Any, place: Any) -> None:
+        """`key` may be a fake or its `id`, and `place` hold the real one or its `id`."""
+        if address(key) in self.inputs and (id(place) in self.reads.old or type(place) is int) and key is not place:
+            raise Untraceable("asks whether a tensor is one that it kept")
+        if (parameter := self.weights.get(address(key))) is None:
+            return
+        self.reads.use(place, deep=False)
+        if kept := kept_among(set(addresses(place)), [parameter]):
+            raise KnowsByIdentity(kept)
 
     def inspected(self, operands: list[Any]) -> None:
-        """For what is compared, looked up or asked its name."""
-        if any(operand is FakeTensor for operand in operands):
+        """For what is compared, looked up or asked its name. No tensor's class is `tuple`, whether fake or real."""
+        others = [operand for operand in operands if operand is not FakeTensor]
+        if len(others) < len(operands) and not (others and all(map(_names_no_tensor_class, others))):
             raise Untraceable("depends on the exact type of a tensor")
 
     def op(self, op: Any) -> None:
         if torch_private.runs_before_dispatch_modes(op):
-            raise Untraceable(f"calls {op}, whose kernel may take a tensor's memory")
+            raise Untraceable(f"calls {op}, whose kernel may take a tensor's memory", is_kernel=True)

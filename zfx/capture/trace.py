@@ -194,6 +194,7 @@ class _Tracer:
             bucket, slot = self.weights.layout.places[name]
             fake = self.stand_ins[name] = self.recorder.empty(slot.shape, bucket.dtype, self.weights.device)
             torch_private.mark_as_parameter(fake.requires_grad_(name in self.weights.trainable))
+            vars(fake)["zfx_master"] = parameter
             self.recorder.bind(fake, name)
             self.watch.tensors.weights[id(fake)] = parameter
         return self.stand_ins[name]
@@ -264,7 +265,7 @@ class _Tracer:
         modes = torch_modes(self.weights.device.type)
 
         recorder.now_in(self.entry.name)
-        with recorder, self.watch.active(self.arguments.callables):
+        with recorder, self.watch.active(self.arguments.shared):
             result = self.watch.run_forward(self.entry, args, kwargs)
         recorder.random.check_untouched()
         if [fake.requires_grad for fake in inputs] != [tensor.requires_grad for tensor in self.arguments.tensors]:
@@ -326,7 +327,7 @@ class _Tracer:
     # Side effects.
 
     def side_effects(self) -> list[Guard]:
-        """Code that only notes which weights it was lent, as torch's RNNs do, has no effect that matters."""
+        """Where torch only notes which weights it was lent, as its RNNs do, that has no effect that matters."""
         lent = set(map(id, self.stand_ins.values()))
 
         def only_names_weights(value: Any) -> bool:
@@ -334,7 +335,8 @@ class _Tracer:
                 return bool(value) and all(item is None or only_names_weights(item) for item in value)
             return id(value() if isinstance(value, weakref.ref) else value) in lent
 
-        return [change for change in self.guards.changes() if not only_names_weights(change.now())]
+        changes = self.guards.changes()
+        return [change for change in changes if change.is_written_by_user or not only_names_weights(change.now())]
 
     def _refuse_leaks(self) -> None:
         for change in self.side_effects():

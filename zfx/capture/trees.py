@@ -40,7 +40,7 @@ def _maker(like: Any) -> Callable[[dict[Any, Any], dict[str, Any]], Any]:
     cls = type(like)
     if isinstance(like, tuple):
         make = getattr(cls, "_make", cls)
-        return lambda entries, attributes: make(entries.values())
+        return lambda entries, attributes: _with_attributes(make(entries.values()), attributes)
     bases = (collections.OrderedDict, collections.defaultdict, dict, list, collections.deque, types.SimpleNamespace)
     base: Any = next((base for base in bases if isinstance(like, base)), object)
     setup = (like.default_factory,) if base is collections.defaultdict else ()
@@ -54,11 +54,15 @@ def _maker(like: Any) -> Callable[[dict[Any, Any], dict[str, Any]], Any]:
                 base.__setitem__(made, key, item)
         elif entries:
             base.extend(made, entries.values())
-        for name, item in attributes.items():
-            object.__setattr__(made, name, item)
-        return made
+        return _with_attributes(made, attributes)
 
     return build
+
+
+def _with_attributes(made: Any, attributes: dict[str, Any]) -> Any:
+    for name, item in attributes.items():
+        object.__setattr__(made, name, item)
+    return made
 
 
 def map_tensors(value: Any, function: Callable[[torch.Tensor], Any], *, copy_all: bool = False) -> Any:
@@ -102,7 +106,8 @@ class Arguments:
     def __init__(self, args: tuple, kwargs: dict[str, Any]) -> None:
         self.args, self.kwargs = args, kwargs
         self.tensors: list[torch.Tensor] = []
-        self.callables: list[Any] = []
+        self.shared: list[Any] = []
+        """What traced code gets as it is: functions, modules and the keys of dicts."""
         self.positions: dict[int, int] = {}
         self.obstacle: str | None = None
         """Why such a call can't be traced."""
@@ -121,19 +126,24 @@ class Arguments:
                 is_plain = cls in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided
                 if not is_plain or value.is_nested:
                     self.obstacle = f"is passed a sparse, nested or subclassed tensor ({cls.__name__})"
+                elif value.is_conj():
+                    self.obstacle = "is passed a lazily conjugated tensor"
             names = vars(value) if cls is not FakeTensor else ()  # of the attributes that the caller gave it
             return self.positions[id(value)], value.dtype, value.device, value.dim(), value.requires_grad, *names
-        if isinstance(value, ATOMS):
+        if cls is float:
+            return cls, repr(value)  # -0.0 equals 0.0, and no NaN equals another.
+        if isinstance(value, ATOMS) and (isinstance(value, enum.Enum) or not getattr(value, "__dict__", None)):
             return cls, value
-        if isinstance(value, tuple | list):
+        if cls is tuple or cls is list:
             return cls, tuple(map(self._key, value))
         if isinstance(value, slice):
             return cls, self._key((value.start, value.stop, value.step))
-        if isinstance(value, dict) or _is_record(value):
+        if isinstance(value, dict | tuple | list) or _is_record(value):
             parts = (_entries(value), _attributes(value))
+            self.shared += [key for key in parts[0] if type(key) is not str]
             return cls, tuple((key, self._key(item)) for part in parts for key, item in part.items())
         if isinstance(value, CALLABLES):
-            self.callables.append(value)
+            self.shared.append(value)
             return cls, value
         self.obstacle = f"is passed a {cls.__name__}, which it may change"
         return cls
@@ -141,6 +151,8 @@ class Arguments:
 
 Builder = Callable[[list[Any], list[torch.Tensor]], Any]
 """Makes a call's result from the graph's outputs and the call's input tensors."""
+_Part = Callable[[list[Any], list[torch.Tensor], dict[int, Any]], Any]
+"""Also takes the containers made so far, since a result may hold one twice."""
 
 
 class Outputs:
@@ -153,22 +165,26 @@ class Outputs:
         self.constants: list[Any] = []
         self._known = known
         self._open: set[int] = set()
-        self.build = self._builder(result)
+        self._builders: dict[int, tuple[Any, _Part]] = {}
+        build = self._builder(result)
+        self.build: Builder = lambda values, inputs: build(values, inputs, {})
 
-    def _builder(self, value: Any) -> Builder:
+    def _builder(self, value: Any) -> _Part:
+        if id(value) in self._builders:
+            return self._builders[id(value)][1]
         if id(value) in self._inputs:
             position = self._inputs[id(value)]
-            return lambda values, inputs: inputs[position]
+            return lambda values, inputs, made: inputs[position]
         if isinstance(value, (torch.Tensor, *SYMBOLIC)):
             position = self._positions.setdefault(id(value), len(self.values))
             if position == len(self.values):
                 self.values.append(value)
-            return lambda values, inputs: values[position]
+            return lambda values, inputs, made: values[position]
         if isinstance(value, (*ATOMS, type)) or id(value) in self._known:
             self.constants.append(value)
-            return lambda values, inputs: value
+            return lambda values, inputs, made: value
         if isinstance(value, set | frozenset) and all(isinstance(item, ATOMS) for item in value):
-            return lambda values, inputs: copy.copy(value)
+            return lambda values, inputs, made: copy.copy(value)
         is_plain = isinstance(value, tuple | list | dict | collections.deque) or _is_record(value)
         is_python_object = hasattr(value, "__dict__") and type(value).__basicsize__ <= _Plain.__basicsize__
         if id(value) in self._open or isinstance(value, CALLABLES) or not (is_plain or is_python_object):
@@ -177,11 +193,18 @@ class Outputs:
         parts = (_entries(value), _attributes(value))
         entries, attributes = ({key: self._builder(item) for key, item in part.items()} for part in parts)
         self._open.remove(id(value))
-        make = _maker(value)
-        return lambda values, inputs: make(
-            {key: build(values, inputs) for key, build in entries.items()},
-            {key: build(values, inputs) for key, build in attributes.items()},
-        )
+        make, number = _maker(value), len(self._builders)
+
+        def build(values: list[Any], inputs: list[torch.Tensor], made: dict[int, Any]) -> Any:
+            if number not in made:
+                made[number] = make(
+                    {key: part(values, inputs, made) for key, part in entries.items()},
+                    {key: part(values, inputs, made) for key, part in attributes.items()},
+                )
+            return made[number]
+
+        self._builders[id(value)] = value, build
+        return build
 
 
 class _Plain:

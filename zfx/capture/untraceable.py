@@ -42,11 +42,13 @@ class Opaque:
 class Untraceable(BaseException):
     """Ends a trace. It isn't an Exception, so that the model's own handlers let it through."""
 
-    def __init__(self, reason: str, source: str = "", *, may_pass: bool = False) -> None:
+    def __init__(self, reason: str, source: str = "", *, may_pass: bool = False, is_kernel: bool = False) -> None:
         super().__init__(reason)
         self.reason, self.source = reason, source
         self.may_pass = may_pass
         """The cause may be one-off work, such as filling a cache."""
+        self.is_kernel = is_kernel
+        """The cause is a function from outside torch that was handed tensors."""
         self.module: str | None = None
 
 

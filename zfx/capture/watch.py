@@ -22,6 +22,7 @@ from zfx.capture import bytecode
 from zfx.capture.bytecode import NULL, Action, Step
 from zfx.capture.calls import Calls
 from zfx.capture.guards import ABSENT, Guards
+from zfx.capture.identity import parameter_for
 from zfx.capture.interception import Entry, Interception
 from zfx.capture.kinds import Kind, kind_of
 from zfx.capture.reads import Reads
@@ -84,9 +85,9 @@ class Watch:
 
     @contextlib.contextmanager
     def active(self, passed: Iterable[Any] = ()) -> Iterator[None]:
-        """`passed` are the functions and modules among the call's arguments."""
-        for function in passed:
-            self.reads.know(function, "an argument")
+        """`passed` are the objects among the call's arguments that aren't copied."""
+        for value in passed:
+            self.reads.know(value, "an argument")
         if not bytecode.IS_SUPPORTED:
             raise Untraceable(f"can't be traced on this Python ({sys.version.split()[0]}), whose bytecode is unknown")
         # Finalizers and the collector's callbacks would pass for the model's code.
@@ -111,7 +112,7 @@ class Watch:
         self.reads.class_attribute(self.reads.class_of(entry.module), "forward")
 
     def _on_old_tensor(self, tensor: torch.Tensor, label: str) -> None:
-        if id(tensor) in self._weights or type(tensor) is torch_private.FakeTensor:
+        if id(parameter_for(tensor)) in self._weights or type(tensor) is torch_private.FakeTensor:
             return
         if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
             raise Untraceable(f"uses {label}, a subclassed tensor ({type(tensor).__name__})")
@@ -158,6 +159,8 @@ class Watch:
         if trust is not Trust.IMPORT and not code.co_flags & inspect.CO_GENERATOR:
             for value in arguments:
                 self.reads.use(value.cell_contents if type(value) is types.CellType else value)
+            if trust is Trust.PURE and code.co_varnames[:1] == ("self",) and not is_tensor(arguments[0]):
+                self.reads.all_attributes(arguments[0])
 
     def _seal(self, frame: FrameType, trust: Trust = Trust.IMPORT) -> Any:
         self._sealed = contextlib.ExitStack()
@@ -193,11 +196,16 @@ class Watch:
             self._global(frame, step.detail)
             return False
         operands = bytecode.operands(frame, step.slots)
-        if calls.by_user and action in INSPECT:
+        if self.guards.by_user and action in INSPECT:
             self.tensors.inspected(operands)
+        if action is Action.CONTAINS:
+            self.tensors.look_for(*operands)
+        elif action is Action.OPERATE and len(operands) == 2:
+            self.tensors.compare(*operands)
         if action is Action.ATTRIBUTE:
             calls.attribute(operands[0], step.detail)
         elif action is Action.CALL or action is Action.CALL_UNPACKED:
+            calls.has_closure = bool({*frame.f_code.co_freevars} - {"__class__"})
             return self._call(step, [operand for operand in operands if operand is not NULL])
         elif action is Action.TEST:
             reads.length(operands[0])
@@ -211,7 +219,7 @@ class Watch:
         elif action is Action.CONTAINS and kind_of(type(operands[1])) in (Kind.DICT, Kind.OBJECT):
             reads.lookup(operands[1], operands[0])
         elif action is Action.IDENTITY:
-            if calls.by_user:
+            if self.guards.by_user:
                 self._identity(*operands)
         elif action is Action.CELL:
             self._cell(operands[0], step.detail)
@@ -249,7 +257,9 @@ class Watch:
         if is_tensor(container):
             self.tensors.index(key)
             self.reads.use((container, key))
-        elif writes:
+            return
+        self.tensors.look_for(key, container)
+        if writes:
             self.reads.change(container)
             self.reads.use(key)
         else:
@@ -282,7 +292,7 @@ class _Frame:
             step = self.steps.get(frame.f_lasti)
             if step is not None:
                 watch = self.watch
-                watch.calls.by_user, watch.reads.only_code = self.by_user, self.runs_late
+                watch.guards.by_user, watch.reads.only_code = self.by_user, self.runs_late
                 if self.by_user:
                     watch.guards.site = (frame.f_code, frame.f_lasti)
                 self.hands_over = watch.observe(frame, watch.step, frame, step)

@@ -133,6 +133,11 @@ class Nodes:
             try:
                 tensors = step.saved_tensors
             except RuntimeError as error:
+                if "a second time" in str(error):
+                    raise ZfxError(
+                        f"The backward {self.call.where} runs a second time, but its saved tensors are freed. All "
+                        "outputs of a call share one: add the losses, or pass retain_graph=True to all but the last."
+                    ) from error
                 if "modified by an inplace operation" not in str(error):
                     raise
                 # They are saved for all outputs, and this backward may not read the one that changed.

@@ -49,6 +49,10 @@ class LentParameter(LazyWeight):
     def is_leaf(self) -> bool:  # type: ignore[override]
         return True
 
+    @property
+    def grad_fn(self) -> None:  # type: ignore[override]
+        return None
+
     def retain_grad(self) -> None:
         """A leaf does anyway."""
 
@@ -120,6 +124,12 @@ def _grad(outputs: Any, inputs: Any, **options: Any) -> tuple[torch.Tensor | Non
     if not options.get("allow_unused") and any(total is None for total in totals):
         raise ZfxError("One of the differentiated tensors was not used in the graph: pass allow_unused=True.")
     return tuple(totals)
+
+
+def node_of(tensor: torch.Tensor) -> Any:
+    """Its `grad_fn`, which a lent parameter hides."""
+    with torch_private.without_torch_function():
+        return super(LentParameter, tensor).grad_fn if isinstance(tensor, LentParameter) else tensor.grad_fn
 
 
 def add(first: torch.Tensor | None, second: torch.Tensor | None) -> torch.Tensor | None:

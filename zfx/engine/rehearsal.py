@@ -15,7 +15,7 @@ from zfx.capture.interception import Entry, Untouched
 from zfx.capture.trace import Trace
 from zfx.capture.trees import Arguments, map_tensors
 from zfx.engine.comparison import Choices, Landmark, chooses
-from zfx.engine.lending import add, lend_bucket
+from zfx.engine.lending import add, lend_bucket, node_of
 from zfx.engine.rerun import tensors_of
 from zfx.runtime.on_demand import LazyWeight
 
@@ -65,7 +65,7 @@ class Rehearsal(Untouched):
                 if weight.requires_grad:
                     with torch.enable_grad():
                         weight = weight.alias()
-                    weight.grad_fn.register_prehook(_weakly(self._take, slot.name))  # type: ignore[union-attr]
+                    node_of(weight).register_prehook(_weakly(self._take, slot.name))
                 self._weights[slot.name] = weight
             self.dtypes.add(bucket.dtype)
         return self._weights[name]

@@ -1,6 +1,9 @@
 """fp16 loss scaling at the model's border: a gradient is scaled as it enters, and unscaled as it leaves."""
 
+import collections
 import math
+import operator
+import types
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -8,12 +11,14 @@ from typing import Any
 import torch
 
 from zfx import torch_private
-from zfx.capture.snapshot import Snapshot
+from zfx.capture import guards
+from zfx.capture.snapshot import Snapshot, slots_of
 from zfx.capture.trees import map_tensors
+from zfx.engine.lending import node_of
 from zfx.errors import ZfxError
 from zfx.runtime.loss_scale import LossScaler
 
-DEEPEST = 5
+DEEPEST = 6
 
 
 def _not_in_fp16(what: str) -> ZfxError:
@@ -112,12 +117,13 @@ class Border:
         """Results leave in fp32, so that a loss computed outside can't underflow before it is scaled."""
 
         def cross(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
-            is_new = tensor.grad_fn is not None and torch_private.sequence_number(tensor.grad_fn) >= self._start
+            is_new = (node := node_of(tensor)) is not None and torch_private.sequence_number(node) >= self._start
             return self._cross(self._left, tensor, self.scaler.scale, dtype or tensor.dtype) if is_new else tensor
 
         result = map_tensors(result, lambda tensor: cross(tensor, torch.promote_types(tensor.dtype, torch.float32)))
-        for holder in (result, call, *(self._snapshot.changed_containers() if self._snapshot else ())):
-            _replace_hidden(holder, cross)
+        _replace_hidden((result, call), cross)
+        for place in list(self._snapshot.changes() if self._snapshot else ()):
+            guards.put([(place, _replace_hidden(place.now(), cross))])
         if len(copies := [copy for tensor, copy in self._left.values() if copy is not tensor]) > 1:
             _Results(copies)
         return result
@@ -127,12 +133,18 @@ def _replace_hidden(holder: Any, replace: Callable[[torch.Tensor], torch.Tensor]
     """Replaces tensors in place, in any object."""
     if isinstance(holder, torch.Tensor):
         return replace(holder)
+    if type(holder) is types.FunctionType and depth <= DEEPEST:
+        _replace_hidden(holder.__closure__ or (), replace, depth)
     if depth > DEEPEST or callable(holder) or isinstance(holder, str):
         return holder
-    if type(holder) is tuple:
+    if type(holder) is tuple or (isinstance(holder, tuple) and hasattr(holder, "_make")):
         items = tuple(_replace_hidden(item, replace, depth + 1) for item in holder)
-        return holder if all(new is old for new, old in zip(items, holder, strict=True)) else items
-    store = holder if isinstance(holder, dict | list) else getattr(holder, "__dict__", {})
+        return holder if all(map(operator.is_, items, holder)) else getattr(holder, "_make", tuple)(items)
+    for member in slots_of(type(holder)):
+        item = guards.slot(member, holder)
+        if (new := _replace_hidden(item, replace, depth + 1)) is not item:
+            member.__set__(holder, new)
+    store = holder if isinstance(holder, dict | list | collections.deque) else getattr(holder, "__dict__", {})
     for key, item in list(dict.items(store) if isinstance(store, dict) else enumerate(store)):
         if (new := _replace_hidden(item, replace, depth + 1)) is not item:
             store[key] = new

@@ -138,7 +138,12 @@ class Session:
 
     def _run_eagerly(self, entry: Entry, args: tuple, kwargs: dict[str, Any]) -> Any:
         is_torchs = str(getattr(entry.__wrapped__, "__module__", "")).startswith("torch.nn.")
-        with self.engine.gatherer.scope(only_ops=is_torchs and not torch_private.child_dict(entry.module)) as scope:
+        only_ops, interception = is_torchs and not torch_private.child_dict(entry.module), entry.interception
+        cache = self.engine.trace_cache(entry)
+        with (
+            self.engine.gatherer.scope(only_ops, cache.launches_kernels) as scope,
+            interception.handled_by(interception.handler, None if only_ops else cache.kept),
+        ):
             result = entry.__wrapped__(*args, **kwargs)
         if scope.read and torch.is_grad_enabled():
             hold_weights_in_backward(result, scope)
@@ -164,7 +169,7 @@ class Session:
             self._noted.add(name)
             self.record.events.append(EagerRead(self._eager[-1] if self._eager else "", name))
         weight = self.borrow(name)
-        if self.engine.machine.states[weight.zfx_place.bucket].keeps_weights_whole:
+        if self.engine.machine.states[weight.zfx_place.bucket].keeps_weights_whole or self.engine.gatherer.kernels_run:
             weight.zfx_hold()
         return weight
 
