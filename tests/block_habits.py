@@ -777,9 +777,18 @@ def falls_back_when_a_factorization_fails(block, exits):
 
 
 @habit(compiled=True)
-def callback_of_a_regular_expression(block, exits):
-    box = Box()
-    return scaled_by(lambda b: float(re.sub("k", lambda match: str(box.k), "k")), setter(box, "k"))
+def asks_whether_a_weight_is_quantized(block, exits):
+    return scaled_by(lambda b: 1 + (type(b.inner.weight).__name__ in ("Params4bit", "Int8Params")), lambda k: None)
+
+
+@habit(compiled=False)
+def name_of_a_tensors_class(block, exits):
+    return Habit(lambda b, hidden: hidden * (1 + (type(hidden).__name__ == "Tensor")))
+
+
+@habit(compiled=False)
+def table_of_tensor_classes(block, exits):
+    return Habit(lambda b, hidden: hidden * {torch.Tensor: 2}.get(type(hidden), 1))
 
 
 @habit(compiled=True)

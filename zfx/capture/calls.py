@@ -117,6 +117,8 @@ class Calls:
 
     def _hand_over(self, args: list[Any], keywords: dict[str, Any]) -> bool:
         for value in (*args, *keywords.values()):
+            if self.reads.guards.by_user and type(value) is str:
+                self.tensors.inspected([value])
             self.reads.use(value)
         return True
 
@@ -175,6 +177,8 @@ class Calls:
         return None
 
     def _lookup(self, container: Any, key: Any) -> None:
+        if self.reads.guards.by_user:
+            self.tensors.inspected([key, container])
         self.tensors.look_for(key, container)
         self.reads.lookup(container, key)
 

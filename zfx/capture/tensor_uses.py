@@ -46,7 +46,14 @@ def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
 def _names_no_tensor_class(value: Any) -> bool:
     if type(value) in (tuple, list, set, frozenset, dict):
         return all(map(_names_no_tensor_class, value))
+    if type(value) is str:
+        return value not in "Tensor Parameter FakeTensor"
     return isinstance(value, type) and not issubclass(value, torch.Tensor)
+
+
+def _is_fake_class(value: Any) -> bool:
+    """Or its name."""
+    return value is FakeTensor or value is FakeTensor.__name__
 
 
 def has_tensors(values: list[Any]) -> bool:
@@ -136,8 +143,8 @@ class TensorUses:
             raise KnowsByIdentity(kept)
 
     def inspected(self, operands: list[Any]) -> None:
-        """For what is compared, looked up or asked its name. No tensor's class is `tuple`, whether fake or real."""
-        others = [operand for operand in operands if operand is not FakeTensor]
+        """For what is compared or looked up. No tensor's class is `tuple`, whether it is fake or real."""
+        others = [operand for operand in operands if not _is_fake_class(operand)]
         if len(others) < len(operands) and not (others and all(map(_names_no_tensor_class, others))):
             raise Untraceable("depends on the exact type of a tensor")
 

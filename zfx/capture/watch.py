@@ -196,7 +196,7 @@ class Watch:
             self._global(frame, step.detail)
             return False
         operands = bytecode.operands(frame, step.slots)
-        if self.guards.by_user and action in INSPECT:
+        if self.guards.by_user and action in INSPECT and step.detail != "__name__":
             self.tensors.inspected(operands)
         if action is Action.CONTAINS:
             self.tensors.look_for(*operands)
