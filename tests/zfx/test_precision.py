@@ -129,6 +129,14 @@ def in_a_cell():
     return put, lambda: kept
 
 
+def in_a_new_global():
+    def put(value):
+        global KEPT
+        KEPT = value
+
+    return put, lambda: globals().pop("KEPT")
+
+
 def in_an_attribute(owner, reach=lambda owner: lambda: owner):
     find = reach(owner)
     return lambda value: setattr(find(), "kept", value), lambda: owner.kept
@@ -140,9 +148,10 @@ def in_a_container(container):
 
 HIDING_PLACES = {
     "cell": in_a_cell,
+    "global": in_a_new_global,
     "weak reference": lambda: in_an_attribute(type("Trainer", (), {})(), weakref.ref),
     "slot": lambda: in_an_attribute(type("Record", (), {"__slots__": ("kept",)})()),
-    "class": lambda: in_an_attribute(type("Registry", (), {"kept": None})),
+    "class": lambda: in_an_attribute(type("Registry", (), {})),
     "function": lambda: in_an_attribute(lambda: None),
     "deque": lambda: in_a_container(collections.deque()),
     "bound method": lambda: ((kept := []).append, kept.pop),

@@ -44,10 +44,11 @@ class Snapshot:
         return self._note((guards.slot, descriptor, owner), functools.partial(guards.put_slot, descriptor, owner))
 
     def _named(self, namespace: dict[str, Any], names: tuple[str, ...]) -> list[Any]:
+        may_grow = _is_users(namespace)
         return [
             self._note((dict.get, namespace, name, ABSENT), functools.partial(guards.put_item, namespace, name))
             for name in names
-            if name in namespace
+            if name in namespace or may_grow
         ]
 
     def _visit(self, value: Any) -> Any:
@@ -86,16 +87,14 @@ class Snapshot:
             return [vars(function).get("__wrapped__")]
         names = _names_in(function.__code__)
         named = self._named(function.__globals__, names)
-        modules = [value for value in named if type(value) is types.ModuleType and _is_users(value)]
+        modules = [value for value in named if type(value) is types.ModuleType and _is_users(vars(value))]
         return [*parts, *named, *(value for module in modules for value in self._named(vars(module), names))]
 
     def _class(self, cls: type) -> list[Any]:
         """Of a library's classes, only the way into forward: all their methods would lead everywhere."""
         parts = [getattr(cls, "forward", None)] if issubclass(cls, torch.nn.Module) else []
         for base in filter(_is_own_class, cls.__mro__):
-            for name in [name for name in vars(base) if name[:2] != "__" or name == "__call__"]:
-                write = functools.partial(guards.put_class_attribute, base, name)
-                parts.append(self._note((vars(base).get, name, ABSENT), write))
+            parts += self._note((_members, base), functools.partial(_put_members, base))
         return parts
 
     def keys(self) -> set[int]:
@@ -122,15 +121,25 @@ def slots_of(cls: type) -> list[Any]:
     return [member for member in members if type(member) is types.MemberDescriptorType]
 
 
-def _is_users(module: Any) -> bool:
-    """The user's own code, rather than an installed library's."""
-    path = vars(module).get("__file__") or ""
-    return module.__name__ == "__main__" or (bool(path) and is_user_file(path) and "-packages" not in path)
+def _members(cls: type) -> tuple[tuple[str, Any], ...]:
+    return tuple((name, value) for name, value in vars(cls).items() if name[:2] != "__" or name == "__call__")
+
+
+def _put_members(cls: type, members: tuple[tuple[str, Any], ...]) -> None:
+    wanted = dict.fromkeys(dict(_members(cls)), ABSENT) | dict(members)
+    for name in [name for name, value in wanted.items() if vars(cls).get(name, ABSENT) is not value]:
+        guards.put_class_attribute(cls, name, wanted[name])
+
+
+def _is_users(namespace: dict[str, Any]) -> bool:
+    """Whether a module is the user's own code, rather than an installed library's."""
+    path = namespace.get("__file__") or ""
+    return namespace.get("__name__") == "__main__" or (bool(path) and is_user_file(path) and "-packages" not in path)
 
 
 def _is_own_class(cls: type) -> bool:
     module = sys.modules.get(cls.__module__)
-    return is_mutable(cls) and (module is None or _is_users(module))
+    return is_mutable(cls) and (module is None or _is_users(vars(module)))
 
 
 def _is_plumbing(cls: type) -> bool:
