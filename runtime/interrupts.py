@@ -42,6 +42,11 @@ def _stack(frame: FrameType | None) -> list[FrameType]:
     return [caller for caller, _ in traceback.walk_stack(frame)] if frame else []
 
 
+def _drop_lapsed(frame: FrameType | None) -> None:
+    stack = _stack(frame)
+    _holds[:] = [hold for hold in _holds if hold.during is None or hold.during in stack]
+
+
 class Hold:
     """Begins when it is made. With `during`, it lapses if that frame ends without a `release`."""
 
@@ -50,8 +55,9 @@ class Hold:
         self.patient = False
         """Whether a long wait is to be expected, so that it forces no handler."""
         if _on_main_thread():
-            if not _holds:
-                _set_handlers_aside()
+            if any(hold.during is not None for hold in _holds):
+                _drop_lapsed(sys._getframe())
+            _set_handlers_aside()
             _holds.append(self)
 
     def __enter__(self) -> "Hold":
@@ -75,8 +81,8 @@ class _Deferring:
         self.handler = handler
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        stack, now = _stack(frame), time.monotonic()
-        _holds[:] = [hold for hold in _holds if hold.during is None or hold.during in stack]
+        now = time.monotonic()
+        _drop_lapsed(frame)
         since = _pending.setdefault(number, _Pending(self.handler, now)).since
         if not _holds:
             _resume()

@@ -362,3 +362,10 @@ class Resolves(nn.Linear):
 def test_a_conjugated_argument_is_told_from_a_plain_one():
     model, z = zfx.compile(Resolves(1, 1)), torch.tensor(1 + 2j)
     assert [model(z).tolist(), model(z.conj()).tolist()] == [[1, 2], [1, -2]]
+
+
+def test_a_module_made_in_forward_stays_compiled_after_torch_compile_has_run():
+    torch.compile(torch.sin, backend="eager")(torch.ones(1))
+    model = zfx.compile(Applies(lambda module, hidden: nn.Tanh()(hidden)))
+    model(torch.ones(1, 5))
+    assert not opaque_regions(model)

@@ -79,6 +79,8 @@ class Marks:
         self.hooks = contextlib.ExitStack()
         """Removes them. The collector can't see through autograd's graph, so they would keep the trace for good."""
         keep = self.hooks.enter_context
+        # Fused losses skip the work for a metric's absent gradient, and zeros mean the same to them, as autograd asks.
+        gives_loss = any(output.dim() == 0 for output in reach.outputs.values())
         for position, consumers in reach.feeds.items():
             if consumers:
                 keep(
@@ -87,7 +89,7 @@ class Marks:
         for node, slots in reach.sources.items():
             sources, is_custom = reach.of(node), isinstance(node, BackwardCFunction)
             if is_custom:
-                if _tests_for_absent_gradients(node) and any(slot != sources for slot in slots.values()):
+                if not gives_loss and _tests_for_absent_gradients(node) and any(s != sources for s in slots.values()):
                     raise Untraceable(f"returns parts of what {node.name()} tells apart by whether they get a gradient")
                 keep(node.register_prehook(functools.partial(self._before_function, sources)))
             keep(node.register_hook(functools.partial(self._after_node, sources, is_custom)))

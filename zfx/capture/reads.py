@@ -80,6 +80,11 @@ class Reads:
             self.know(value, getattr(value, "__name__", ""))
         return id(value) in self.old
 
+    def name(self, value: Any, label: str) -> None:
+        """Like `know`, for a label that is better than the path by which it was found."""
+        self.know(value, label)
+        self._labels[id(value)] = label
+
     def label(self, value: Any) -> str:
         return self._labels.get(id(value), "")
 

@@ -43,6 +43,8 @@ _RULES = (
     | _under(_TORCH, Trust.SEALED, "_subclasses/ fx/experimental/ utils/_sympy/ __init__.py:Sym __init__.py:sym_")
     | _under(_TORCH, Trust.SEALED, "__init__.py:_check cuda/nvtx.py cuda/__init__.py:is_bf16_supported")
     | _under(_TORCH, Trust.SEALED, "cuda/__init__.py:get_device_capability cuda/__init__.py:get_device_name")
+    # Once torch.compile has run, each new module is noted there.
+    | _under(_TORCH, Trust.SEALED, "_dynamo/mutation_guard.py:GenerationTracker _dynamo/utils.py:ExactWeakKey")
     | _under(
         _TORCH,
         Trust.PURE,

@@ -107,7 +107,7 @@ class Watch:
         return _call(entry.__wrapped__, args, kwargs)
 
     def _guard_forward(self, entry: Entry) -> None:
-        self.reads.know(entry.module, entry.name)
+        self.reads.name(entry.module, entry.name)
         self.reads.know(entry.own_forward, f"{entry.name}.forward")
         self.reads.class_attribute(self.reads.class_of(entry.module), "forward")
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import sys
+import traceback
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -37,6 +38,12 @@ def _mark_end_of_step(optimizer: torch.optim.Optimizer, *call: Any) -> None:
         engine.meter.end_step()
 
 
+def _hold_signals() -> Hold:
+    """For as long as the step that called the hook runs. If it raises, no hook of ours runs after it."""
+    callers = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return Hold(during=next(f for f in callers if f.f_globals.get("__name__") == torch.optim.Optimizer.__module__))
+
+
 @torch_private.without_dynamo
 def _before_step(optimizer: torch.optim.Optimizer, args: tuple, kwargs: dict[str, Any]) -> Any:
     if isinstance(optimizer, GraphOptimizer):
@@ -55,7 +62,7 @@ def _before_step(optimizer: torch.optim.Optimizer, args: tuple, kwargs: dict[str
                 "LBFGS runs the model inside its step, which needs one rank and no fp16: use another optimizer."
             )
         _UNDER_WAY[optimizer] = contextlib.ExitStack()
-        _UNDER_WAY[optimizer].enter_context(Hold(during=sys._getframe(1)))
+        _UNDER_WAY[optimizer].enter_context(_hold_signals())
         return None
     closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
     if callable(closure):
@@ -64,7 +71,7 @@ def _before_step(optimizer: torch.optim.Optimizer, args: tuple, kwargs: dict[str
             loss = closure()
         args, kwargs = (args[0], lambda: loss), {name: item for name, item in kwargs.items() if name != "closure"}
     with contextlib.ExitStack() as stack:
-        stack.enter_context(Hold(during=sys._getframe(1)))  # If the step raises, no hook of ours runs after it.
+        stack.enter_context(_hold_signals())
         _prepare(optimizer, masters, stack)
         _UNDER_WAY[optimizer] = stack.pop_all()
     return args, kwargs

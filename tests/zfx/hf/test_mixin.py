@@ -183,7 +183,7 @@ def test_sft_with_lora_equals_ddp_and_saves_the_adapter(pair, on_ddp, tmp_path):
 def compiled_sft(folder):
     trainer = jobs.make_sft_trainer(folder, jobs.zero(2), **EVALUATED)
     trainer.train()
-    assert zfx.explain(trainer.model).opaque == []
+    assert not (opaque := zfx.explain(trainer.model).opaque), opaque
     # For training and for evaluation, one trace for the first length and one for all others.
     [cache] = Engine.of(trainer.model)._caches.values()
     assert cache.traces_made <= 4
