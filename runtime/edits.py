@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from zfx import torch_private
@@ -26,6 +27,7 @@ class Leading:
     """Its torch function goes first, since it may stand for another tensor just now."""
 
     __slots__ = ()
+    __torch_function__: Any
 
 
 class Routed:
@@ -38,6 +40,8 @@ class Routed:
     def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:
         if any(issubclass(kind, Leading) for kind in types):
             return NotImplemented
+        if isinstance(args[-1] if args else None, Leading):  # `==` asks only its left operand.
+            return args[-1].__torch_function__(func, types, args, kwargs)
         with torch_private.without_torch_function():
             return run_as_if_whole(func, args, kwargs or {})
 
@@ -132,7 +136,8 @@ def run_as_if_whole(func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     if not any(isinstance(t, Routed) for t in tensors) or op_names.ignores_values(func, name):
         return func(*args, **kwargs)
     if op_names.is_collective(func):  # It writes behind autograd's back.
-        return func(*args, **kwargs)
+        is_sharded_op = func.__module__ != dist.broadcast.__module__ or not _shards_in(tensors)
+        return func(*args, **kwargs) if is_sharded_op else _communicate(func, args, kwargs, tensors)
     if name == "to" or name.endswith("_as"):  # These take nothing but the shape or type of their second tensor.
         if not isinstance(first, Routed):
             return func(*args, **kwargs)
@@ -190,6 +195,7 @@ def _alias(tensor: Shard) -> Shard:
         alias: Any = tensor.detach()
     alias.__class__ = Derived if isinstance(tensor, Derived) else GuardedShard
     mirrors.note(alias, source=mirrors.source_of(tensor))
+    mirrors.give_memory(alias)
     return alias
 
 
@@ -350,6 +356,8 @@ def _on_rows(func: Any, args: tuple, kwargs: dict[str, Any], tensors: list[Any],
             mirrors.attach_mirror(tensor, whole.clone() if torch_private.storage_id(whole) in borrowed else whole)
         if isinstance(result, Derived):
             attach_recipe(result, _recipe(func, args, kwargs, tensors))
+    for tensor in made:
+        mirrors.give_memory(tensor)
     return result
 
 
@@ -379,11 +387,19 @@ def _edit(func: Any, args: tuple, kwargs: dict[str, Any], tensors: list[Any], ta
             mirrors.drop_mirror(target)
             if "_foreach_" in name:
                 torch.autograd.graph.increment_version(target)  # These bump no DTensor's version.
-        return func(*args, **kwargs)
+        return _reported(func(*args, **kwargs), shards, is_mirrored=False)
     # What a rank computed for itself is its own, as under DDP.
     if by_rows or all(isinstance(shard, Derived) and mirrors.is_known(shard) for shard in shards):
-        return _edit_alone(func, args, kwargs, tensors, targets)
+        return _reported(_edit_alone(func, args, kwargs, tensors, targets), shards, is_mirrored=True)
     return _edit_together(func, args, kwargs, tensors, targets)
+
+
+def _reported(result: Any, shards: list[Any], is_mirrored: bool) -> Any:
+    """Tells the models whose weights were edited."""
+    masters = [source for source in map(mirrors.source_of, shards) if "zfx_engine" in vars(source)]
+    for engine in dict.fromkeys(master.zfx_engine for master in masters):
+        engine.follow_edit([master for master in masters if master.zfx_engine is engine], is_mirrored)
+    return result
 
 
 class _Edit:
@@ -418,15 +434,37 @@ class _Edit:
             return args[0]
         return next((target for target in self.targets if self.stand_ins[id(target)] is result), result)
 
+    def keep_own_rows(self) -> None:
+        for key, shard in self.shards.items():
+            whole, local = self.wholes[key].detach(), torch_private.local_tensor(shard)
+            if shard.placements[0].is_partial() and shard.placements[0].reduce_op == "sum":
+                whole = whole if world_of(shard).rank == 0 else torch.zeros_like(whole)
+            local.data.copy_(mirrors.own_rows(whole, shard))
+            torch.autograd.graph.increment_version(shard)
+            mirrors.update_mirror(shard, whole)
+
 
 def _edit_alone(func: Any, args: tuple, kwargs: dict[str, Any], tensors: list[Any], targets: list[Any]) -> Any:
     edit = _Edit(func, tensors, targets, functools.partial(mirrors.known_whole, copy=True))
     result = edit.run(args, kwargs, _stand_ins(edit.others, name_of(func)))
-    for key, shard in edit.shards.items():
-        torch_private.local_tensor(shard).data.copy_(mirrors.own_rows(edit.wholes[key].detach(), shard))
-        torch.autograd.graph.increment_version(shard)
-        mirrors.update_mirror(shard, edit.wholes[key])
+    edit.keep_own_rows()
     return result
+
+
+def _shards_in(tensors: list[Any]) -> list[Any]:
+    return [tensor for tensor in tensors if isinstance(tensor, Shard | Piece)]
+
+
+def _communicate(func: Any, args: tuple, kwargs: dict[str, Any], tensors: list[Any]) -> Any:
+    """A collective of the script's own, such as `dist.broadcast(p.data, 0)`. It is complete when this returns."""
+    name = name_of(func)
+    if name in ("send", "isend"):
+        return call_with(_stand_ins(tensors, name), func, args, kwargs)
+    edit = _Edit(func, tensors, _shards_in(tensors), lambda t: _stand_ins([t], name, exact=True)[id(t)].clone())
+    if isinstance(work := edit.run(args, kwargs, {}), dist.Work):
+        work.wait()
+    edit.keep_own_rows()
+    return work
 
 
 def _edit_together(func: Any, args: tuple, kwargs: dict[str, Any], tensors: list[Any], targets: list[Any]) -> Any:

@@ -6,7 +6,7 @@ Operations are issued from the caller's thread and run on their streams. Orderin
 import contextlib
 import functools
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from zfx.runtime.agreement import End, Kind, OutOfStepError, Request, Span, dige
 from zfx.runtime.buffers import Buffer, copy_rows, staged, transfer
 from zfx.runtime.collectives import Channel
 from zfx.runtime.disk import ALIGNMENT, TransferError
+from zfx.runtime.invitation import all_attend
 from zfx.runtime.kernels import kernels_for
 from zfx.runtime.loss_scale import LossScaler
 from zfx.runtime.state import BucketState, Gradient
@@ -25,6 +26,8 @@ from zfx.runtime.streams import Event, StreamName, Work
 from zfx.runtime.world import World
 
 HOST = torch.device("cpu")
+SECONDS_TO_REFRESH = 2.0
+"""How long a rank that may be evaluating alone waits for the others."""
 
 
 class Machine:
@@ -48,6 +51,7 @@ class Machine:
         """Whether an update has begun and not ended, so that the weights and the optimizer are of no one step."""
         self._arenas: dict[Tier, torch.Tensor] = {}
         self._agreed: Iterator[Request] | None = None
+        self._was_alone: tuple[int, list[int]] | None = None
         self._holding = False
         self._in_flight: list[tuple[Event | None, Any]] = []
 
@@ -183,7 +187,7 @@ class Machine:
     def _help_with(self, request: Request, agreed: bool) -> None:
         bucket = request.bucket
         if request.kind == Kind.REFRESH:
-            self._refresh(bucket)
+            self._serve_refresh(bucket)
         elif request.kind in (Kind.GATHER, Kind.GATHER_FOR_BACKWARD):
             self._keep_until_done(StreamName.GATHER, self._fetch(bucket))
         else:
@@ -233,10 +237,34 @@ class Machine:
         self._all_gather(bucket, shard, whole)
         return whole
 
-    def refresh_edited(self) -> None:
-        """Derives the working weights again wherever a master was changed from outside."""
-        if edited := [state.bucket.index for state in self.states if state.was_edited()]:
-            self.refresh_all(edited)
+    def refresh_edited(self, may_be_alone: bool = False) -> None:
+        """Derives the working weights again wherever a master was changed from outside.
+
+        A rank that is alone makes do with working weights that have followed the edits.
+        """
+        edited = [state for state in self.states if state.was_edited()]
+        if edited and not (may_be_alone and all(state.is_mirrored() for state in edited) and self._is_alone()):
+            self.refresh_all([state.bucket.index for state in edited])
+
+    def _is_alone(self) -> bool:
+        now = self.agreement.rounds, [state.generation for state in self.states]
+        if now != self._was_alone and not all_attend(self.world, f"a call of model {self.id}", SECONDS_TO_REFRESH):
+            self._was_alone = now
+        return now == self._was_alone
+
+    def follow_edits(self, homes: Iterable[tuple[BucketState, int]]) -> None:
+        """Refreshes at once what only all ranks can have edited, since one may go on to read it alone.
+
+        That is a bucket whose gradients have all been applied by hand, or one that has drifted.
+        """
+        due = set()
+        for state, index in homes if not self.is_mid_update and not self.agreement.spans else ():
+            if state.keeps_weights_whole and state.bucket.ways > 1:
+                is_stepped = state.gradient is not None and state.gradient.apply(index) and not state.is_mirrored()
+                if is_stepped or state.has_drifted():
+                    due.add(state.bucket.index)
+        if due:
+            self.refresh_all(sorted(due))
 
     def refresh_all(self, buckets: list[int]) -> None:
         shared = [b for b in buckets if self.states[b].keeps_weights_whole and self.states[b].bucket.ways > 1]
@@ -248,6 +276,17 @@ class Machine:
                 if bucket in shared:
                     self._take_turn(Kind.REFRESH, bucket)
                 self._refresh(bucket)
+
+    def _serve_refresh(self, bucket: int) -> None:
+        """This rank may be past its forward, which stays valid if the other has only put the same weights back."""
+        state = self.states[bucket]
+        self.await_weights(bucket)
+        before = None if state.was_edited() else state.weight.tensor.clone()
+        stamps = state.generation, dict(state.stepped)
+        self._refresh(bucket)
+        self.await_weights(bucket)
+        if before is not None and state.holds(before):
+            state.generation, state.stepped = stamps
 
     def _refresh(self, bucket: int) -> None:
         state = self.states[bucket]

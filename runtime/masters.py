@@ -4,6 +4,7 @@ They are views of the runtime's buffers: DTensors where there is a process group
 none. Every edit shows in a version counter, even one through `.data`, so that derived copies can't go stale.
 """
 
+import warnings
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
@@ -46,6 +47,12 @@ class Tracked:
                 f"Can't turn a compiled {self.dtype} parameter of shape {tuple(self.shape)} into {value.dtype} of "
                 f"shape {tuple(value.shape)}: resize and convert the model before zfx.compile."
             )
+        if isinstance(self, Master) and isinstance(other := mirrors.source_of(value), Master) and other is not self:
+            warnings.warn(
+                "Setting a compiled parameter's .data to another's copies the values, and doesn't tie the two. "
+                "Tie them before zfx.compile, or use .data.copy_() for a copy.",
+                stacklevel=2,
+            )
         # In PyTorch an earlier `.data` keeps the old values, and swapping in averaged weights counts on that.
         with torch_private.without_torch_function():
             for alias in list(vars(self).pop("zfx_aliases", {}).values()):
@@ -75,6 +82,10 @@ class Master(Tracked, Leading):
     gradient_hooks: dict[int, Callable[..., Any]]
     accumulation_hooks: dict[int, Callable[..., Any]]
 
+    def __hash__(self) -> int:
+        """So that it finds the entries of the parameter that it replaced, in sets and dicts from before."""
+        return id(vars(self).get("zfx_original", self))
+
     # Autograd never accumulates a master's gradient, so the engine runs these hooks.
 
     def register_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
@@ -89,6 +100,8 @@ class Master(Tracked, Leading):
         kwargs = kwargs or {}
         if any(issubclass(kind, Leading) and not issubclass(kind, Master) for kind in types):
             return NotImplemented
+        if args and isinstance(args[-1], Leading) and not isinstance(args[-1], Master):  # `==` asks only its left.
+            return args[-1].__torch_function__(func, types, args, kwargs)
         with torch_private.without_torch_function():
             if func in NEVER_LENT:
                 return func(*args, **kwargs)
@@ -151,6 +164,19 @@ def _register(hooks: dict[int, Callable[..., Any]], hook: Callable[..., Any]) ->
 class MasterShard(Master, GuardedShard):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._like(for_pickle(self)).__reduce_ex__(protocol)
+
+    @classmethod
+    @torch_private.without_dynamo
+    def __torch_dispatch__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:  # type: ignore[override]
+        """torch.func's wrappers hide a weight from its torch function, and chunked losses put them around it."""
+        kwargs = kwargs or {}
+        if torch_private.has_torch_function_on() and torch_private.in_custom_function():
+            return func(*args, **kwargs)
+        masters = [tensor for tensor in tensors_in((*args, *kwargs.values())) if isinstance(tensor, MasterShard)]
+        plain = {id(master): torch_private.plain_dtensor(master) for master in masters}
+        with torch_private.without_torch_function():
+            result = call_with(plain, func, args, kwargs)
+        return next((master for master in masters if plain[id(master)] is result), result)
 
     def redistribute(self, device_mesh: Any = None, placements: Any = None, **options: Any) -> DTensor:
         if self.requires_grad and torch.is_grad_enabled() and placements and placements[0].is_replicate():

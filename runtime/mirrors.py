@@ -122,6 +122,14 @@ def attach_mirror(tensor: Any, whole: torch.Tensor) -> None:
     note(tensor, mirror=(whole.detach(), version_of(tensor)))
 
 
+def give_memory(tensor: Any) -> None:
+    """`plain.data = tensor` takes the DTensor's own memory, of which it has none, and no torch function sees that."""
+    if home_of(tensor) is None and is_known(tensor):
+        whole = _mirror(tensor) if is_sharded(tensor) else torch_private.local_tensor(tensor)
+        if whole.stride() == tensor.stride():
+            torch_private.set_memory(tensor, whole.untyped_storage(), whole.storage_offset())
+
+
 def update_mirror(tensor: Any, whole: torch.Tensor) -> None:
     """Follows an edit of the rows, with the whole that they were taken from."""
     if needs_updates(tensor):
@@ -137,4 +145,7 @@ def mark_current(tensor: Any) -> None:
 
 
 def drop_mirror(tensor: Any) -> None:
-    notes(source_of(tensor)).pop("mirror", None)
+    if notes(source := source_of(tensor)).pop("mirror", None) is not None:
+        torch_private.set_memory(
+            source, torch_private.make_wrapper(type(source), source, source.device).untyped_storage(), 0
+        )

@@ -1,5 +1,6 @@
 """What a rank holds of one bucket between steps: exactly the `state` that the rewritten graph names."""
 
+import collections
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +19,8 @@ from zfx.runtime.kernels import kernels_for
 from zfx.runtime.masters import Wrapper, distribute_like
 from zfx.runtime.mirrors import versions
 from zfx.runtime.streams import Device, Event
+
+MOST_ROUNDINGS = 8
 
 
 class Storage:
@@ -68,6 +71,7 @@ class BucketState:
         self._versions: list[int] = []
         self._mirrored: dict[int, int] = {}
         """The versions of slots whose edits reached the whole weights too."""
+        self._roundings: collections.Counter[int] = collections.Counter()
         self.gradient = Gradient(self) if "gradient" in types else None
 
     def views(self, buffer: Buffer, wrap: Callable[[Wrapper, torch.Tensor], torch.Tensor]) -> list[Any]:
@@ -91,16 +95,30 @@ class BucketState:
 
     def mark_current(self) -> None:
         self._versions, self._mirrored = versions(self.parameters), {}
+        self._roundings.clear()
 
     def is_current(self, index: int) -> bool:
         """Whether the working weights of a slot follow from its master."""
         (version,) = versions([self.parameters[index]])
         return version in (*self._versions[index : index + 1], self._mirrored.get(index))
 
+    def is_mirrored(self) -> bool:
+        """Whether every edit has reached the whole weights."""
+        return bool(self._mirrored) and all(map(self.is_current, range(len(self.parameters))))
+
+    def holds(self, whole: torch.Tensor) -> bool:
+        """Whether the whole weights equal these, apart from padding."""
+        return all(torch.equal(slot.view(whole), slot.view(self.weight.tensor)) for slot in self.bucket.slots)
+
     def mark_mirrored(self, index: int) -> None:
         """The next refresh still makes the ranks' copies equal to the last bit."""
         (self._mirrored[index],) = versions([self.parameters[index]])
+        self._roundings[index] += self.master is not self.weight
         self.note_change([index])
+
+    def has_drifted(self) -> bool:
+        """Each edit rounds the other ranks' rows of the working weights again, and small ones never add up."""
+        return max(self._roundings.values(), default=0) > MOST_ROUNDINGS
 
     def derive_weights(self) -> None:
         """Writes this rank's rows of the working weights from the master, a bounded piece at a time."""
@@ -142,6 +160,7 @@ class Gradient:
         self.squares: dict[Span, torch.Tensor] = {}
         """The squared norm of each span, as of the last reduction."""
         self.edited = False
+        self._applied: set[int] = set()
         self.overwrites = True
         """Whether the reduction that is being issued is the first since the gradient was cleared."""
         self.is_open = False
@@ -166,6 +185,11 @@ class Gradient:
         if span not in self.squares:
             self.squares[span] = self.state.storage.device.empty(1, torch.float32, host=not self.on_device)
         return self.squares[span]
+
+    def apply(self, index: int) -> bool:
+        """Notes that a slot's weight was edited. Gives whether that goes for all that have a gradient."""
+        self._applied.add(index)
+        return bool(self.used) and self._applied >= self.used
 
     def clear(self) -> None:
         self.used, self.holds_local_sums, self.reductions = set(), False, 0
@@ -234,6 +258,7 @@ class Gradient:
         self._allocate()
         self.overwrites = not self.used
         self.used |= used
+        self._applied = set()
         self.edited = False
         if not self.on_device:  # Its spans depend on who reduces it.
             self.squares = {}

@@ -10,6 +10,7 @@ import torch
 from torch.distributed.tensor import DeviceMesh, DTensor
 
 from zfx import access
+from zfx.access.copying import Additions
 from zfx.capture.interception import Interception
 from zfx.engine.budget import initial_setting
 from zfx.engine.check import Check, check_interval
@@ -74,6 +75,7 @@ def compile(
     setting = setting.but(cost=world.agreement.exchange(cost, "zfx.compile")[0])
     world.set_timeout(options.timeout)
     on_meta = {name for name, tensor in (*model.named_parameters(), *model.named_buffers()) if tensor.is_meta}
+    additions = {id(module): Additions(module) for module in model.modules()}
     engine = Engine(model, initial_setting(setting, world), world, mesh)
     engine.check = Check(interval, world) if interval else None
     access.install(engine, on_meta)
@@ -81,6 +83,7 @@ def compile(
     for entry in engine.interception.entries:
         if callable(getattr(type(entry.module), "generate", None)):
             vars(entry.module)["generate"] = _as_one_call(engine, entry.module.generate)  # type: ignore[arg-type]
+        additions[id(entry.module)].allow_copies(engine)
     watch_optimizers()
     return model
 

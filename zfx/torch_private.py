@@ -153,6 +153,11 @@ def dtensor_spec(mesh: DeviceMesh, placement: Placement, shape: Sequence[int], d
     return DTensorSpec(mesh, (placement,), TensorMeta(torch.Size(shape), strides, dtype))
 
 
+def plain_dtensor(tensor: DTensor) -> DTensor:
+    """The same memory, without the subclass."""
+    return DTensor.__new__(DTensor, tensor._local_tensor, tensor._spec, requires_grad=False)
+
+
 def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
@@ -187,6 +192,9 @@ def parameter_dict(module: torch.nn.Module) -> dict[str, Any]:
 
 def set_parameter_dict(module: torch.nn.Module, parameters: dict[str, Any]) -> None:
     module.__dict__["_parameters"] = parameters
+
+
+LOADING_HOOKS = ("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
 
 
 def set_converter(module: torch.nn.Module, converter: Callable[..., Any]) -> None:
@@ -279,10 +287,18 @@ def outside_transforms() -> Any:
     return torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack()
 
 
+def running_node() -> Any:
+    return torch._C._current_autograd_node()
+
+
 def accumulating_node() -> Any:
     """The running node, if it adds to a leaf's `.grad`."""
     node = torch._C._current_autograd_node()
     return node if isinstance(node, torch._C._functions.AccumulateGrad) else None  # type: ignore[attr-defined]
+
+
+def has_torch_function_on() -> bool:
+    return torch._C._is_torch_function_enabled()
 
 
 def in_custom_function() -> bool:

@@ -3,6 +3,7 @@
 import copy
 import gc
 import os
+import pickle
 import threading
 import time
 import weakref
@@ -60,12 +61,12 @@ def test_ranks_that_disagree(ranks):
         assert "[3, 4]" in message
 
 
-def test_a_model_is_compiled_once_and_never_copied():
+def test_a_model_is_compiled_once_and_never_pickled():
     model = zfx.compile(nn.Sequential(nn.Linear(2, 2)))
     for subject in (model, model[0], nn.Sequential(model)):
         with pytest.raises(OptionError, match="compiled already"):
             zfx.compile(subject)
-    assert "before zfx.compile" in error_of(copy.deepcopy, model)
+    assert "before zfx.compile" in error_of(pickle.dumps, model)
 
 
 def test_parameters_from_before_or_after_compiling_never_train_in_silence():

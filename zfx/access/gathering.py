@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import logging
 import time
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -12,15 +13,17 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from zfx import torch_private
 from zfx.access.block_edits import ALIKE, Source, check_source, failing_together, fingerprint, kept_edits, warn_of_loss
-from zfx.access.roll_call import all_attend
 from zfx.capture.interception import Entry
 from zfx.engine.engine import Engine
 from zfx.errors import OptionError, ZfxError
 from zfx.runtime.agreement import digest
+from zfx.runtime.invitation import all_attend
 from zfx.runtime.masters import Master, user_attributes
-from zfx.runtime.mirrors import is_known, is_rounded, is_sharded
+from zfx.runtime.mirrors import is_known, is_rounded, is_sharded, version_of, versions
 from zfx.runtime.references import master_of
 from zfx.runtime.whole import gather_whole, mark_edited, scatter_whole
+
+logger = logging.getLogger("zfx")
 
 Weights = torch.nn.Module | torch.Tensor | Iterable[torch.nn.Module | torch.Tensor | None]
 
@@ -122,6 +125,7 @@ class Lender:
         with torch.inference_mode(False):
             self.wholes = {key: self._whole(master) for key, master in self.masters.items()}
         self.fingerprints = {key: fingerprint(whole) for key, whole in self.wholes.items()}
+        self._versions = dict(zip(self.masters, versions(masters), strict=True))
         self._requires_grad = {key: whole.requires_grad for key, whole in self.wholes.items()}
         self._buffers = [(b, b.clone()) for b in buffers if isinstance(source, int) and not b.is_meta]
         self._session: Any = None
@@ -202,10 +206,10 @@ class Lender:
             with world.all_or_none(doing):
                 self._check_shapes()
             moved = [not torch.equal(buffer, before) for buffer, before in self._buffers]
-            reports = world.agreement.exchange((edits, moved), doing)
+            reports = world.agreement.exchange((edits, moved, self._rounds), doing)
             kept = kept_edits(self.names, [report[0] for report in reports], self.source)
             for master in itertools.compress(self.masters.values(), kept):
-                self._write(master, source)
+                self._write(master, source, rounded=reports[source][2])
             for buffer, before in itertools.compress(self._buffers, reports[source][1]):
                 scatter_whole(buffer, buffer, world, source)
                 before.copy_(buffer)
@@ -223,10 +227,16 @@ class Lender:
                     "zfx.gathered, so no edit was kept: resize and convert the model before zfx.compile."
                 )
 
-    def _write(self, master: Any, source: int) -> None:
+    def _write(self, master: Any, source: int, rounded: bool) -> None:
         world, key = self.engine.world, id(master)
         values = self.wholes[key].detach().to(world.device.torch_device).contiguous()
-        if self._rounds:  # Elements that weren't edited keep their precision.
+        if version_of(master) != self._versions[key]:
+            logger.warning(
+                "An edit of %s through an earlier .data or state_dict() was dropped, as the block edited it too. "
+                "Within the block, read the weight from its module.",
+                self.engine.weights.names[key],
+            )
+        if rounded:  # Elements that weren't edited keep their precision.
             exact = gather_whole(master, world)
             values = torch.where(values == exact.to(self._place(master)[0].bucket.dtype), exact, values)
         scatter_whole(values, master, world, source)
@@ -236,6 +246,7 @@ class Lender:
             if key in lender.wholes:
                 lender.wholes[key].data.copy_(values)
                 lender.fingerprints[key] = fingerprint(lender.wholes[key])
+                lender._versions[key] = version_of(master)
             lender = lender.outer
 
     def restore_modules(self) -> None:

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import logging
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -11,12 +12,12 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from zfx import torch_private
-from zfx.access.invitation import TOGETHER, Invitation
 from zfx.access.pages import release_pages
 from zfx.capture.interception import Untouched
 from zfx.engine.engine import Engine
 from zfx.errors import ZfxError
 from zfx.runtime import mirrors
+from zfx.runtime.invitation import TOGETHER, Invitation
 from zfx.runtime.masters import Master
 from zfx.runtime.whole import gather_whole
 
@@ -98,7 +99,8 @@ def _gathering(engine: Engine, module: torch.nn.Module, save: Any) -> Callable[.
         if not dist.is_initialized():  # The process group has ended.
             return alone() if world.rank == 0 else None
         folder = str(next(iter(call.arguments.values()), ""))
-        return _with_whoever_comes(Invitation(world, "save_pretrained", folder), together, alone, is_rounded)
+        stack = [(frame.f_code.co_name, line) for frame, line in traceback.walk_stack(None)]
+        return _with_whoever_comes(Invitation(world, "save_pretrained", [folder, stack]), together, alone, is_rounded)
 
     return save_pretrained
 

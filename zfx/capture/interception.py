@@ -22,8 +22,8 @@ class Handler(Protocol):
 
 def _refuse_copy(*_: object) -> NoReturn:
     raise ZfxError(
-        "A compiled model can't be copied or pickled, as each rank holds a part of it. "
-        "Copy it before zfx.compile, or use zfx.full_state_dict or zfx.save."
+        "A compiled model can't be pickled, or copied by a __deepcopy__ of its class, as each rank holds a part of it. "
+        "Pickle copy.deepcopy(model), copy it before zfx.compile, or use zfx.full_state_dict or zfx.save."
     )
 
 

@@ -26,6 +26,8 @@ class Backward:
         self.session: Session | None = None
         """Lends weights to code that checkpointing runs again."""
         self.reduces = False
+        self.task = -1
+        """The graph task with which the pass ends."""
         self._pass: _Pass | None = None
 
     @torch_private.without_dynamo
@@ -34,6 +36,7 @@ class Backward:
         if self._pass is None:
             self._pass = _PASSES.get(engine.world) or _Pass(engine.world)
             self._pass.parts.append(self)
+            self.task = self._pass.task
             self.session, machine.in_backward = Session(engine), True
         if not self.reduces:
             # This rank's own path may lead to no parameter, where another's does.
@@ -72,7 +75,7 @@ class _Pass:
     """It ends once for all models, since ranks may have used different ones."""
 
     def __init__(self, world: World) -> None:
-        self.world = world
+        self.world, self.task = world, torch_private.graph_task_id()
         self.span = Span(world.agreement, End.BACKWARD, "backward", collective=False)
         self.parts: list[Backward] = []
         self._ending = threading.RLock()

@@ -21,7 +21,7 @@ from zfx.engine.compiled import Compiled, Variant
 from zfx.engine.meter import Meter
 from zfx.engine.outside import Outside
 from zfx.engine.placement import adopt_parameters, allocate_states
-from zfx.engine.scaling import Border
+from zfx.engine.scaling import Border, Interior
 from zfx.engine.session import Record, Session, materialize
 from zfx.engine.structure import Structure
 from zfx.engine.ties import Ties, find_ties
@@ -73,7 +73,7 @@ class Engine:
         self.follow_requires_grad()
         self.interception = Interception(model, self)
         self.interception.owner = self
-        self._structure = Structure(model)
+        self._structure, self._interior = Structure(model), Interior()
         for master in self.masters.values():
             master.zfx_engine = self
         self.machine.refresh_edited()
@@ -92,9 +92,11 @@ class Engine:
     # The interception's handler.
 
     def _running(self) -> Session | None:
-        if self.session is None and self.backward.session is not None and torch_private.in_backward():
-            return self.backward.session
-        return self.session
+        if self.session is not None or self.backward.session is None or not torch_private.in_backward():
+            return self.session
+        # A checkpoint around the model has gradients without the loss scale, so it must cross the border again.
+        is_inside = self.machine.scaler is None or self._interior.has_running_node(self.backward.task)
+        return self.backward.session if is_inside else None
 
     def lend(self, parameter: torch.Tensor) -> torch.Tensor:
         session = self._running()
@@ -131,11 +133,11 @@ class Engine:
 
     def _run_call(self, run: Callable[..., Any], args: tuple, kwargs: dict[str, Any], traces: bool) -> Any:
         self._structure.refuse_new_parameters()
-        self.settle()
+        self.settle(may_be_alone=not (traces and torch.is_grad_enabled()))
         self.meter.count(args, kwargs)
         session = Session(self, traces)
         session.record.accumulating = any(gradient.used for gradient in self.machine.gradients())
-        border = session.border = Border(self.machine.scaler) if self.machine.scaler else None
+        border = session.border = Border(self.machine.scaler, self._interior) if self.machine.scaler else None
         converted: dict[int, torch.Tensor] = {}
 
         def convert(tensor: torch.Tensor) -> torch.Tensor:
@@ -178,14 +180,20 @@ class Engine:
 
     # Keeping up with what the user did between calls.
 
-    def settle(self) -> None:
+    def settle(self, may_be_alone: bool = False) -> None:
         """Takes in edits to weights, gradients and `requires_grad`."""
         with self.machine.guarded(), torch_private.outside_transforms():
             self.follow_requires_grad()
             for gradient in self.machine.gradients():
                 gradient.follow_user()
             self.ties.follow_edits()
-            self.machine.refresh_edited()
+            self.machine.refresh_edited(may_be_alone)
+
+    def follow_edit(self, masters: list[Any], is_mirrored: bool) -> None:
+        """Comes after an elementwise edit of weights."""
+        if not is_mirrored and not self.machine.is_mid_update:
+            self.ties.follow_edits()
+        self.machine.follow_edits([master.zfx_home for master in masters])
 
     def follow_requires_grad(self) -> None:
         with torch_private.without_torch_function():

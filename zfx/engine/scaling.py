@@ -80,9 +80,29 @@ def _key(node: Any, slot: int) -> tuple[int, int]:
 torch_private.on_hooks(_ScaleGradient, _Results.note_hooks)
 
 
+class Interior:
+    """Tells the autograd nodes within a model's calls, whose gradients carry the scale, from those around them."""
+
+    def __init__(self) -> None:
+        self._calls: weakref.WeakKeyDictionary[Any, range] = weakref.WeakKeyDictionary()
+        self._was_inside = True
+
+    def add(self, last_node: Any, start: int) -> None:
+        self._calls[last_node] = range(start, torch_private.sequence_number(last_node))
+
+    def has_running_node(self, outermost_task: int) -> bool:
+        """The nodes of a reentrant backward are where the node that began it is."""
+        if (node := torch_private.running_node()) is None:
+            return True
+        is_inside = any(torch_private.sequence_number(node) in numbers for numbers in self._calls.values())
+        if torch_private.graph_task_id() == outermost_task:
+            self._was_inside = is_inside
+        return is_inside or self._was_inside
+
+
 class Border:
-    def __init__(self, scaler: LossScaler) -> None:
-        self.scaler = scaler
+    def __init__(self, scaler: LossScaler, interior: Interior) -> None:
+        self.scaler, self._interior = scaler, interior
         self._entered: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._left: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._snapshot: Snapshot | None = None
@@ -124,7 +144,10 @@ class Border:
         _replace_hidden((result, call), cross)
         for place in list(self._snapshot.changes() if self._snapshot else ()):
             guards.put([(place, _replace_hidden(place.now(), cross))])
-        if len(copies := [copy for tensor, copy in self._left.values() if copy is not tensor]) > 1:
+        copies = [copy for tensor, copy in self._left.values() if copy is not tensor]
+        for copy in copies:
+            self._interior.add(copy.grad_fn, self._start)
+        if len(copies) > 1:
             _Results(copies)
         return result
 

@@ -112,7 +112,12 @@ class GraphOptimizer(torch.optim.Optimizer):
         limit = None if self.max_grad_norm is None or math.isinf(self.max_grad_norm) else self.max_grad_norm
         for engine in compiled:
             engine.prepare_step()
-        members = {e: self._moments_of(e).members(self.state, parameters, rules) for e, parameters in compiled.items()}
+        try:
+            members = {e: self._moments_of(e).members(self.state, own, rules) for e, own in compiled.items()}
+        except BaseException as error:  # The others have their moments, and are in the update already.
+            for engine in compiled:
+                engine.world.agreement.give_up(error)
+            raise
         # One norm spans everything, so each model's update needs the squares of all the others.
         squares = {e: measure(e.machine, members[e])[0] for e in compiled} if len(compiled) > 1 else {}
         outside = [parameter.grad.float().square().sum() for _, parameter in plain]

@@ -50,6 +50,26 @@ def head(hidden, weight):
     return nn.functional.linear(hidden, weight).float().square().sum()
 
 
+class FunctionalLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, hidden, weight):
+        ctx.gradients, loss = torch.func.grad_and_value(lambda h, w: head(h, w.to(h.dtype)), (0, 1))(hidden, weight)
+        return loss
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return tuple(gradient * each for each in ctx.gradients)
+
+
+def in_chunks(model, hidden, reentrant):
+    def loss(chunk):
+        return model.head(chunk).float().sum() + head(chunk, model.head.weight)
+
+    # The second call's backward begins before the first's chunk is recomputed.
+    first = checkpoint(loss, hidden, use_reentrant=reentrant)
+    return first + checkpoint(loss, model(torch.ones(1, 4)), use_reentrant=reentrant)
+
+
 def sharded(method):
     return lambda p: method(p) if isinstance(p, DTensor) else p
 
@@ -60,6 +80,9 @@ ROADS = {
     "function": lambda m, h, old, rank: FusedLoss.apply(h, m.head.weight),
     "function on one rank": lambda m, h, old, rank: FusedLoss.apply(h, m.head.weight) if rank else h.sum(),
     "function on an old reference": lambda m, h, old, rank: FusedLoss.apply(h, old["head.weight"]),
+    "torch.func in a function": lambda m, h, old, rank: FunctionalLoss.apply(h, m.head.weight),
+    "reentrant chunks": lambda m, h, old, rank: in_chunks(m, h, True),
+    "chunks": lambda m, h, old, rank: in_chunks(m, h, False),
     "old reference": lambda m, h, old, rank: head(h, old["head.weight"]) * old["scale"],
     "full_tensor": lambda m, h, old, rank: head(h.float(), whole(m.head.weight)) * whole(m.scale),
     "redistribute": lambda m, h, old, rank: head(h.float(), replicated(m.head.weight)),

@@ -36,7 +36,10 @@ def hold_references(model, compile_it, ranks):
     optimizer = torch.optim.SGD(held, lr=0.1, momentum=0.9)
     model(torch.ones(1, 4)).sum().backward()
     optimizer.step()  # It has state now, and the gradients stay for the next step.
+    places = {parameter: place for place, parameter in enumerate(held)}
     compile_it()
+    assert [places[parameter] for parameter in model.parameters()] == [0, 1, 2, 3]
+    assert held[0] in set(model.parameters()) and (model[0].weight.data == held[0]).all()
     held[2].note = 3
     assert (model[0].weight.owner, model[2].weight.note) == ("mine", 3)
     for step in range(3):
@@ -63,6 +66,14 @@ def tie(model, compile_it, ranks, transposes, library, name):
             model[2].weight.data[3] = 0.5
 
 
+def step_ties_by_hand(model, compile_it, ranks):
+    model[2].weight.data = model[0].weight.data
+    compile_it()
+    backward(model, ranks, 0)
+    for parameter in model.parameters():
+        parameter.data -= parameter.grad
+
+
 def switch_momentum_on(model, compile_it, ranks):
     optimizer = (zfx.optim if compile_it() else torch.optim).SGD(model.parameters(), lr=0.1, dampening=0.5)
     for step, momentum in enumerate([0, 0, 0.9, 0.9, 0, 0.9]):
@@ -75,6 +86,8 @@ def switch_momentum_on(model, compile_it, ranks):
 def all_scripts(options):
     compare(hold_references, options)
     compare(switch_momentum_on, options)
+    if options:
+        compare(step_ties_by_hand, options)
     for transposes, library, name in (
         (False, zfx.optim, "Adam"),
         (False, torch.optim, "SGD"),
@@ -86,6 +99,16 @@ def all_scripts(options):
 @pytest.mark.parametrize(("size", "options"), [(0, {}), (2, {"stage": 1}), (2, {"stage": 3})], ids=str)
 def test_references_and_ties_train_as_in_pytorch(ranks, size, options):
     run(ranks, size, all_scripts, options)
+
+
+def tie_too_late():
+    model = zfx.compile(layers())
+    with pytest.warns(UserWarning, match="doesn't tie"):
+        model[2].weight.data = model[0].weight.data
+
+
+def test_a_tie_after_compiling_warns(ranks):
+    ranks(2).run(tie_too_late)
 
 
 def test_only_memory_that_overlaps_is_a_tie():

@@ -76,6 +76,12 @@ def edits(stage, precision):
     with mock.patch.object(gathering, "PATIENCE_TO_EDIT", 0.1):
         edit((1, 0), None, 0, None if rank and stage in (0, 1, 2) else "dropped.*modifier_rank")
     edit((3, 3), None, 3, None)
+    if stage is not None:
+        earlier = model[1].bias.data
+        with warns("earlier .data"), GatheredParameters(model[1].bias, 0):
+            earlier.add_(1)
+            for subject in (model, reference):
+                subject[1].bias.data.fill_(0.5)
     edit((1, 2), 1, 2, None)
     edit((0, 2), 0, 0, "dropped.*rank 0 didn't.*modifier_rank")
     with pytest.raises(KeyError if rank else ZfxError, match="typo"), GatheredParameters(model[1].bias, 0):
@@ -117,6 +123,12 @@ def read_alone(stage, precision):
         with GatheredParameters(model[0].weight):
             for subject in (model, reference):
                 subject[0].weight.data[0] = 3
+        time.sleep(dist.get_rank() * 0.05)
+        for amount in (0, 1):  # A late rank's first block may meet the other's second.
+            with GatheredParameters(model[0].bias):
+                time.sleep(dist.get_rank() * 0.3 * (1 - amount))
+                for subject in (model, reference):
+                    subject[0].bias.data += amount
     assert_same_weights(model, reference, tolerance=0)
 
 

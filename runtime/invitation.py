@@ -1,36 +1,46 @@
-"""Finds out whether all ranks make a call that rank 0 may also make alone.
+"""Finds out whether all ranks make a call that some may also make alone.
 
 A rank that stays away may wait anywhere, so no collective can ask it. Instead rank 0 announces the call in the store
-of the process group, and the others answer there. Unlike in a roll call, they wait for rank 0 however late it is, and
-until it has finished. It alone decides, so all that answer act alike.
+of the process group, and the others answer there. It alone decides, and a rank that has answered waits for that. So
+however late a rank is, either all go on together or none does.
 """
 
 import json
 import time
-import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from zfx.errors import CollectiveError
 from zfx.runtime.agreement import digest, lost_contact
 from zfx.runtime.world import World
 
-SECONDS_BETWEEN_LOOKS = 0.01
+SECONDS_BETWEEN_LOOKS = 5e-4
 SECONDS_FOR_A_NEWER_CALL = 1.0
 TOGETHER = "together"
 
 _NEXT_CALL: "weakref.WeakKeyDictionary[World, tuple[int, int]]" = weakref.WeakKeyDictionary()
 
 
-class Invitation:
-    """Ranks mean the same call if it follows the same round of agreement, with the same `subject` or stack."""
+def all_attend(world: World, doing: str, patience: float) -> bool:
+    """Whether all ranks come here, with the same words, within about `patience` seconds of each other."""
+    if world.size == 1:
+        return True
+    invitation = Invitation(world, doing, [doing])
+    if world.rank:
+        return bool(invitation.answer(patience) == TOGETHER)
+    if not (came := invitation.call(patience)):
+        invitation.dismiss(None)
+    return came
 
-    def __init__(self, world: World, doing: str, subject: str) -> None:
+
+class Invitation:
+    """Ranks mean the same call if it follows the same round of agreement, and any one of its `marks` is equal."""
+
+    def __init__(self, world: World, doing: str, marks: Sequence[object]) -> None:
         self.world, self.doing = world, doing
         self._store = world.agreement.group.get_group_store()
-        stack = [(frame.f_code.co_name, line) for frame, line in traceback.walk_stack(None)]
-        self._marks = digest(subject), digest(stack)
+        self._marks = [digest(mark) for mark in marks]
         self._round = world.agreement.rounds
         earlier_round, number = _NEXT_CALL.get(world, (None, 0))
         self._number = number if earlier_round == self._round else 0
@@ -46,17 +56,20 @@ class Invitation:
     def dismiss(self, outcome: Any) -> None:
         self._set("outcome", outcome)
 
-    def answer(self) -> Any:
-        """On the other ranks: `TOGETHER`, or the outcome of what rank 0 has done alone."""
+    def answer(self, patience: float | None = None) -> Any:
+        """On the other ranks: `TOGETHER`, the outcome of what rank 0 did alone, or None once `patience` runs out."""
         timeout = self.world.agreement.timeout.total_seconds()
         try:
-            if self._find_call(timeout):
+            if self._find_call(timeout if patience is None else patience):
                 # One that is over may have been for rank 0 alone, with this one yet to come.
-                while self._has("outcome", self._number) and self._find_call(SECONDS_FOR_A_NEWER_CALL, skip=1):
+                seconds = SECONDS_FOR_A_NEWER_CALL if patience is None else patience
+                while self._has("outcome", self._number) and self._find_call(seconds, skip=1):
                     pass
                 self._store.add(self._key("present"), 1)
                 if _wait(lambda: self._has("outcome", self._number), timeout):
                     return self._get("outcome", self._number)
+            elif patience is not None:
+                return None
         except RuntimeError as error:
             raise lost_contact(self.doing, error) from error
         raise CollectiveError(f"Rank 0 didn't do its part of {self.doing}: call it on rank 0, or on every rank.")
@@ -64,7 +77,7 @@ class Invitation:
     def _find_call(self, seconds: float, skip: int = 0) -> bool:
         number = self._number + skip
         while _wait(lambda: self._has("call", number), seconds):  # noqa: B023
-            if any(ours == theirs for ours, theirs in zip(self._marks, self._get("call", number), strict=True)):
+            if not set(self._marks).isdisjoint(self._get("call", number)):
                 self._take(number)
                 return True
             number += 1
