@@ -1,6 +1,7 @@
 """Trains a model twice, through zfx on the calling rank and in plain PyTorch on the joined batch, and compares."""
 
 import contextlib
+import itertools
 
 import torch
 import torch.distributed as dist
@@ -9,6 +10,12 @@ from torch import nn
 import zfx
 from zfx.engine.engine import Engine
 from zfx.engine.session import RegionRun
+
+
+def at_alternating_stages(*choices, stages=(2, 3)):
+    """Each combination of the choices once. Each choice meets both stages if there is a second list of them."""
+    combinations = itertools.product(*map(enumerate, choices))
+    return [(*(value for _, value in picks), stages[sum(place for place, _ in picks) % 2]) for picks in combinations]
 
 
 def rank_and_size():

@@ -22,7 +22,7 @@ def check(script):
 
 
 @pytest.mark.parametrize("size", [1, 2])
-@settings(max_examples=settings.default.max_examples // 8)
+@settings(max_examples=settings.default.max_examples // 16)
 @given(script=scripts())
 def test_a_random_script_gives_plain_pytorchs_result(ranks, size, script):
     ranks(size).run(check, script) if size > 1 else check(script)

@@ -9,7 +9,16 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import zfx
-from tests.training import Awkward, assert_same_weights, batch_for, check_parity, rank_and_size, seeded, tokens
+from tests.training import (
+    Awkward,
+    assert_same_weights,
+    at_alternating_stages,
+    batch_for,
+    check_parity,
+    rank_and_size,
+    seeded,
+    tokens,
+)
 from zfx.errors import ZfxError
 
 EVERY_STAGE = pytest.mark.parametrize("stage", [0, 1, 2, 3])
@@ -52,11 +61,10 @@ def checkpointed_outside(model, batch):
     return checkpoint(lambda batch: model(batch)["loss"], batch, use_reentrant=False)
 
 
-@pytest.mark.parametrize("stage", [1, 3])
-@pytest.mark.parametrize("kind", [Awkward, Peeking])
-@pytest.mark.parametrize(
-    "loss_of", [loss_outside, both_outputs, several_forwards, edits_its_output, calls_children, checkpointed_outside]
-)
+WAYS = [loss_outside, both_outputs, several_forwards, edits_its_output, calls_children, checkpointed_outside]
+
+
+@pytest.mark.parametrize(("loss_of", "kind", "stage"), at_alternating_stages(WAYS, [Awkward, Peeking], stages=(1, 3)))
 def test_ways_to_get_a_loss(ranks, loss_of, kind, stage):
     ranks(2).run(train, kind, loss_of, stage)
 

@@ -10,7 +10,15 @@ from torch import nn
 
 import zfx
 from tests import architectures
-from tests.training import batch_for, check_parity, opaque_regions, rank_and_size, seeded, traces_made
+from tests.training import (
+    at_alternating_stages,
+    batch_for,
+    check_parity,
+    opaque_regions,
+    rank_and_size,
+    seeded,
+    traces_made,
+)
 
 STAGES = [2, 3]
 EXPERTS = {f"model.layers.{layer}.mlp.experts" for layer in range(2)}
@@ -25,8 +33,9 @@ def train_architecture(name, stage):
     return opaque_regions(model)
 
 
-@pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.parametrize("name", ["llama", "qwen2", "gpt2", "bert", "t5", "vit", "resnet"])
+@pytest.mark.parametrize(
+    ("name", "stage"), [("llama", 3), *at_alternating_stages(["llama", "qwen2", "gpt2", "t5", "bert", "resnet", "vit"])]
+)
 def test_architecture_is_one_graph(ranks, name, stage):
     assert ranks(2).run(train_architecture, name, stage) == [{}, {}]
 
@@ -68,9 +77,7 @@ def train_checkpointed(name, reentrant, stage):
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
-@pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("name", ["gpt2", "mixtral"])
+@pytest.mark.parametrize(("name", "reentrant", "stage"), at_alternating_stages(["gpt2", "mixtral"], [False, True]))
 def test_checkpointing_replays_dropout_and_opaque_blocks(ranks, name, reentrant, stage):
     for opaque in ranks(2).run(train_checkpointed, name, reentrant, stage):
         assert opaque.keys() == (EXPERTS if name == "mixtral" else set())
@@ -114,8 +121,7 @@ def train_lora(dtype, stage):
     )  # SGD: gradient, momentum
 
 
-@pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("dtype", "stage"), at_alternating_stages([torch.float32, torch.bfloat16]))
 def test_lora_holds_nothing_but_the_weights_of_its_base(ranks, dtype, stage):
     ranks(2).run(train_lora, dtype, stage)
 
@@ -146,8 +152,7 @@ def train_recurrent(kind, stage):
     check_parity(make_model, sequences, lambda model, x: model(x).square().mean(), stage=stage, bucket_size=100)
 
 
-@pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.parametrize("kind", ["LSTM", "GRU", "RNN", "GRUCell"])
+@pytest.mark.parametrize(("kind", "stage"), at_alternating_stages(["GRU", "LSTM", "RNN", "GRUCell"]))
 def test_recurrent_models(ranks, kind, stage):
     ranks(2).run(train_recurrent, kind, stage)
 

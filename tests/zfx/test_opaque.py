@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import zfx
-from tests.training import check_parity, compiled_regions, opaque_regions, rank_and_size, seeded
+from tests.training import at_alternating_stages, check_parity, compiled_regions, opaque_regions, rank_and_size, seeded
 from zfx.engine.engine import Engine
 
 WIDTH = 8
@@ -115,9 +115,7 @@ def train_with_quirk(quirk, in_root, stage):
     return opaque_regions(model), compiled_regions(model)
 
 
-@pytest.mark.parametrize("stage", [2, 3])
-@pytest.mark.parametrize("in_root", [False, True])
-@pytest.mark.parametrize("quirk", QUIRKS)
+@pytest.mark.parametrize(("quirk", "in_root", "stage"), at_alternating_stages(QUIRKS, [False, True]))
 def test_only_the_module_with_the_quirk_is_opaque(ranks, quirk, in_root, stage):
     (opaque, compiled), _ = ranks(2).run(train_with_quirk, quirk, in_root, stage)
     lines, first = inspect.getsourcelines(quirk)

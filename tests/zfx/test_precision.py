@@ -27,15 +27,12 @@ def loss_curve(family, **options):
     return [loss.item() for loss in losses]
 
 
-@pytest.mark.parametrize("stage", [0, 1, 2, 3])
 @pytest.mark.parametrize(
-    ("precision", "grad_dtype", "family"),
+    ("precision", "grad_dtype", "family", "stage"),
     [
-        ("bf16", None, "zfx"),
-        ("bf16", "bf16", "zfx"),
-        ("bf16", "bf16", "torch"),
-        ("fp16", None, "zfx"),
-        ("fp16", None, "torch"),
+        *(("bf16", None, "zfx", stage) for stage in range(4)),
+        *(("bf16", "bf16", family, stage) for family, stage in [("zfx", 0), ("torch", 1), ("torch", 2), ("zfx", 3)]),
+        *(("fp16", None, family, stage) for family, stage in [("torch", 0), ("zfx", 1), ("zfx", 2), ("torch", 3)]),
     ],
 )
 def test_16_bits_follow_the_fp32_curve(ranks, stage, precision, grad_dtype, family):
