@@ -31,7 +31,8 @@ class Trust(Enum):
 
 
 def _under(folder: str, trust: Trust, places: str) -> dict[str, Trust]:
-    return {os.path.join(folder, place): trust for place in ("", *places.split())[bool(places) :]}
+    """Without `places`, the whole folder."""
+    return {os.path.join(folder, place): trust for place in places.split() or [""]}
 
 
 _TORCH, _ZFX, _SYMPY = (os.path.dirname(package.__file__ or "") for package in (torch, zfx, sympy))

@@ -205,7 +205,7 @@ class Watch:
         if action is Action.ATTRIBUTE:
             calls.attribute(operands[0], step.detail)
         elif action is Action.CALL or action is Action.CALL_UNPACKED:
-            calls.has_closure = bool({*frame.f_code.co_freevars} - {"__class__"})
+            calls.has_closure = frame.f_code.co_freevars not in ((), ("__class__",))
             return self._call(step, [operand for operand in operands if operand is not NULL])
         elif action is Action.TEST:
             reads.length(operands[0])
