@@ -23,8 +23,8 @@ from step_launch import execute, rank_environment
 
 import zfx
 from zfx import torch_private
-from zfx.deepspeed.config import read_config
-from zfx.engine.engine import Engine
+from zfx.engine.compiled_model import Engine
+from zfx.integrations.deepspeed.config import read_config
 
 SHAPE = {
     "vocab_size": 151936,
@@ -74,7 +74,7 @@ def storage_bytes(tensors: Iterable[torch.Tensor]) -> int:
 def model_state(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
     for master in model.parameters():
         yield from (master, master.grad, *optimizer.state[master].values())
-    yield from (state.weight.tensor for state in Engine.of(model).machine.states)
+    yield from (state.weight.tensor for state in Engine.of(model).store.states)
 
 
 def all_tensors() -> Iterator[torch.Tensor]:

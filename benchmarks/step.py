@@ -13,7 +13,7 @@ hidden       1 - (step on the capped link - step on the free link) / the time th
              it is a difference of two timings, so on a small model it is noise
 loss         the mean over ranks; the floor has no update, so its last loss is that of the untrained model
 
-On a processor without bf16 instructions, the peers and the floor get zfx's widened products too.
+On a processor without bf16 instructions, the peers and the floor get zfx's widened matmuls too.
 Only the cases "cold" and "warm" control Inductor's cache; elsewhere a first step finds whatever is in it.
 The exit status is 1 if a run of zfx failed. A peer's failure is shown in the table.
 """

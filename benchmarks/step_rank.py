@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from step_cases import OURS, TINY_MODEL, Case
-from step_products import share_products
+from step_matmuls import share_matmuls
 from step_systems import BUILDERS
 from step_workload import DTYPES, draw_batches, load_model
 
@@ -89,9 +89,9 @@ def main(folder: Path) -> None:
         world_size=job["case"]["ranks"],
         device_id=device if on_gpu else None,
     )
-    # The tiny model's products are too small to widen, so there the peers would only pay for the detour.
+    # The tiny model's matmuls are too small to widen, so there the peers would only pay for the detour.
     borrows = not on_gpu and job["system"] not in OURS and job["case"]["model"] != TINY_MODEL
-    _kernels = share_products(DTYPES[job["case"]["precision"]]) if borrows else None
+    _kernels = share_matmuls(DTYPES[job["case"]["precision"]]) if borrows else None
     (folder / f"rank{rank}.json").write_text(json.dumps(measure(job, folder, rank, device)))
     dist.barrier()
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from zfx.options import LossScale
-from zfx.runtime.streams import Device
+from zfx.runtime.device.streams import Device
 
 logger = logging.getLogger("zfx")
 

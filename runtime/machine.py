@@ -12,18 +12,18 @@ from typing import Any
 import torch
 
 from zfx.errors import CollectiveError, ZfxError
-from zfx.ir.values import Tier
+from zfx.ir.values import StreamName, Tier
 from zfx.runtime import interrupts
-from zfx.runtime.agreement import End, Kind, OutOfStepError, Request, Span, digest, lost_contact
-from zfx.runtime.buffers import Buffer, copy_rows, staged, transfer
-from zfx.runtime.collectives import Channel
-from zfx.runtime.disk import ALIGNMENT, TransferError
-from zfx.runtime.invitation import all_attend
+from zfx.runtime.comm.collectives import Channel
+from zfx.runtime.comm.groups import World
+from zfx.runtime.comm.invitation import all_attend
+from zfx.runtime.comm.rank_sync import End, Kind, OutOfStepError, Request, Span, digest, lost_contact
+from zfx.runtime.device.streams import Event, Work
 from zfx.runtime.kernels import kernels_for
 from zfx.runtime.loss_scale import LossScaler
-from zfx.runtime.state import BucketState, Gradient
-from zfx.runtime.streams import Event, StreamName, Work
-from zfx.runtime.world import World
+from zfx.runtime.memory.bucket_store import BucketState, Gradient
+from zfx.runtime.memory.buffers import Buffer, copy_rows, staged, transfer
+from zfx.runtime.memory.disk import ALIGNMENT, TransferError
 
 HOST = torch.device("cpu")
 SECONDS_TO_REFRESH = 2.0
@@ -32,16 +32,16 @@ SECONDS_TO_REFRESH = 2.0
 
 class Machine:
     def __init__(self, world: World) -> None:
-        self.world, self.device, self.agreement = world, world.device, world.agreement
+        self.world, self.device, self.sync = world, world.device, world.sync
         self.streams, self.compute = world.device.streams, world.device.compute
         self.kernels = kernels_for(self.device.torch_device)
-        self.gathers = Channel(world.gather_group, self.device, world.native, world.agreement)
-        self.reductions = Channel(world.reduce_group, self.device, world.native, world.agreement)
-        self.id = self.agreement.register(self)
+        self.gathers = Channel(world.gather_group, self.device, world.native, world.sync)
+        self.reductions = Channel(world.reduce_group, self.device, world.native, world.sync)
+        self.id = self.sync.register(self)
         self.states: list[BucketState] = []
         self.scaler: LossScaler | None = None
         self.programs: weakref.WeakSet[Any] = weakref.WeakSet()
-        """Those that are bound to this machine's memory."""
+        """Those that are bound to this store's memory."""
         self.synchronizes = True
         self.in_backward = False
         """Whether some rank's backward is under way. Otherwise a reduction that this rank serves shows at once."""
@@ -100,7 +100,7 @@ class Machine:
             yield
         except BaseException as error:
             failed = isinstance(error, CollectiveError | TransferError) and not isinstance(error, OutOfStepError)
-            if failed or self.device.failure.error is not None or self.agreement.fault is not None:
+            if failed or self.device.failure.error is not None or self.sync.fault is not None:
                 self.stop(cause := self.device.failure.error or error)
                 if cause is not error and isinstance(error, CollectiveError):
                     raise cause from cause.__cause__  # Contact was lost only because this rank gave up.
@@ -109,7 +109,7 @@ class Machine:
     def stop(self, error: BaseException) -> None:
         """For good, since the state may be incomplete. The other ranks stop too."""
         self.fault = self.fault or error
-        self.agreement.give_up(error)
+        self.sync.give_up(error)
         self.device.recover()
 
     @contextlib.contextmanager
@@ -125,14 +125,14 @@ class Machine:
     ) -> Iterator[None]:
         """Runs a phase that makes `requests`. If all ranks do, none needs a turn of its own."""
         announcement = Request(Kind.SCHEDULE, self.id, 0, schedule_digest)
-        agreed = not requests or self.agreement.take_turn(announcement, doing, last)
+        agreed = not requests or self.sync.take_turn(announcement, doing, last)
         self._agreed = iter(requests) if agreed else None
         try:
             yield
         except BaseException as error:
             if not isinstance(error, Exception) or interrupts.was_forced(error):
-                self.agreement.give_up(error)  # It may have come between a turn and its collective.
-            if self.device.failure.error is None and self.agreement.fault is None:
+                self.sync.give_up(error)  # It may have come between a turn and its collective.
+            if self.device.failure.error is None and self.sync.fault is None:
                 self._help_with_the_rest()
             raise
         finally:
@@ -145,14 +145,14 @@ class Machine:
                 self._help_with(request, agreed=True)
             self.device.join()
         except BaseException as error:
-            self.agreement.give_up(error)
+            self.sync.give_up(error)
             raise
 
     def _take_turn(self, kind: Kind, bucket: int, detail: int = 0) -> bool:
         if self._agreed is not None:
             next(self._agreed, None)
             return True
-        return self.agreement.take_turn(Request(kind, self.id, bucket, detail), self._doing(kind, bucket))
+        return self.sync.take_turn(Request(kind, self.id, bucket, detail), self._doing(kind, bucket))
 
     def _doing(self, kind: int, bucket: int) -> str:
         bucket_ = self.states[bucket].bucket
@@ -168,7 +168,7 @@ class Machine:
                     raise
                 reported = lost_contact(self._doing(kind, bucket), error)
                 self.device.failure.error = self.device.failure.error or reported
-                self.agreement.give_up(reported)  # The caller's thread may be in a round, and the others in this.
+                self.sync.give_up(reported)  # The caller's thread may be in a round, and the others in this.
                 raise reported from error
 
         self.streams[stream].submit(run)
@@ -247,7 +247,7 @@ class Machine:
             self.refresh_all([state.bucket.index for state in edited])
 
     def _is_alone(self) -> bool:
-        now = self.agreement.rounds, [state.generation for state in self.states]
+        now = self.sync.rounds, [state.generation for state in self.states]
         if now != self._was_alone and not all_attend(self.world, f"a call of model {self.id}", SECONDS_TO_REFRESH):
             self._was_alone = now
         return now == self._was_alone
@@ -258,7 +258,7 @@ class Machine:
         That is a bucket whose gradients have all been applied by hand, or one that has drifted.
         """
         due = set()
-        for state, index in homes if not self.is_mid_update and not self.agreement.spans else ():
+        for state, index in homes if not self.is_mid_update and not self.sync.spans else ():
             if state.keeps_weights_whole and state.bucket.ways > 1:
                 is_stepped = state.gradient is not None and state.gradient.apply(index) and not state.is_mirrored()
                 if is_stepped or state.has_drifted():
@@ -270,7 +270,7 @@ class Machine:
         shared = [b for b in buckets if self.states[b].keeps_weights_whole and self.states[b].bucket.ways > 1]
         requests = [Request(Kind.REFRESH, self.id, bucket) for bucket in shared]
         doing = "the all_gather of edited weights"
-        span = Span(self.agreement, End.FORWARD, doing, collective=False)
+        span = Span(self.sync, End.FORWARD, doing, collective=False)
         with span, self.guarded(), self.following(requests, digest(requests), doing):
             for bucket in buckets:
                 if bucket in shared:
@@ -322,7 +322,7 @@ class Machine:
         self._open(bucket, used, hold=kind is Kind.REDUCE_HELD)
 
     def _union(self, bucket: int, used: set[int]) -> set[int]:
-        return set().union(*self.agreement.exchange(used, self._doing(Kind.REDUCE, bucket)))
+        return set().union(*self.sync.exchange(used, self._doing(Kind.REDUCE, bucket)))
 
     def _open(self, bucket: int, used: set[int], hold: bool) -> None:
         self.gradient(bucket).open(used)

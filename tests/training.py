@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch import nn
 
 import zfx
-from zfx.engine.engine import Engine
-from zfx.engine.session import RegionRun
+from zfx.engine.call_scope import RegionRun
+from zfx.engine.compiled_model import Engine
 
 
 def at_alternating_stages(*choices, stages=(2, 3)):

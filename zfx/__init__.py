@@ -1,14 +1,17 @@
 """A compiler for sharded data-parallel training."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
+
+from zfx.moved import MovedModules
 
 if TYPE_CHECKING:
     from zfx import hf, optim, testing, zero  # noqa: F401
     from zfx.access import full_state_dict, gathered
     from zfx.checkpoint import load, save
     from zfx.compiler import compile
-    from zfx.deepspeed.entry import add_config_arguments, init_distributed, initialize  # noqa: F401
+    from zfx.integrations.deepspeed.entry import add_config_arguments, init_distributed, initialize  # noqa: F401
     from zfx.report import Report, explain, metrics, plan
 
 __all__ = [
@@ -25,13 +28,15 @@ __all__ = [
     "save",
 ]
 
+sys.meta_path.insert(0, MovedModules())
+
 # Names load on first use, so that the launcher and `zfx --help` don't wait for torch, and extras stay optional.
 _HOMES = {
     "compile": "zfx.compiler",
     **dict.fromkeys(("full_state_dict", "gathered"), "zfx.access"),
     **dict.fromkeys(("load", "save"), "zfx.checkpoint"),
     **dict.fromkeys(("Report", "explain", "metrics", "plan"), "zfx.report"),
-    **dict.fromkeys(("add_config_arguments", "init_distributed", "initialize"), "zfx.deepspeed.entry"),
+    **dict.fromkeys(("add_config_arguments", "init_distributed", "initialize"), "zfx.integrations.deepspeed.entry"),
 }
 _SUBMODULES = ("checkpoint", "errors", "hf", "optim", "options", "testing", "zero")
 

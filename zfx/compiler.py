@@ -12,18 +12,18 @@ from torch.distributed.tensor import DeviceMesh, DTensor
 from zfx import access
 from zfx.access.copying import Additions
 from zfx.capture.interception import Interception
-from zfx.engine.budget import initial_setting
 from zfx.engine.check import Check, check_interval
-from zfx.engine.engine import Engine
+from zfx.engine.compiled_model import Engine
+from zfx.engine.replanning import initial_setting
 from zfx.errors import OptionError
 from zfx.ir.layout import describe_parameters, plan_layout
 from zfx.ir.setting import Pass, Setting, Strategy
 from zfx.optim.foreign import watch_optimizers
 from zfx.options import Options
 from zfx.pipeline import passes_for
-from zfx.runtime.agreement import digest
-from zfx.runtime.world import World, join_world
-from zfx.simulate.profiles import cost_model, profile_for
+from zfx.planning.simulate.profiles import cost_model, profile_for
+from zfx.runtime.comm.groups import World, join_world
+from zfx.runtime.comm.rank_sync import digest
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -72,7 +72,7 @@ def compile(
         passes_for(setting)
     _check_agreement(model, options, world)
     # Ranks must choose alike, even on different devices.
-    setting = setting.but(cost=world.agreement.exchange(cost, "zfx.compile")[0])
+    setting = setting.but(cost=world.sync.exchange(cost, "zfx.compile")[0])
     world.set_timeout(options.timeout)
     on_meta = {name for name, tensor in (*model.named_parameters(), *model.named_buffers()) if tensor.is_meta}
     additions = {id(module): Additions(module) for module in model.modules()}
@@ -93,9 +93,9 @@ def _as_one_call(engine: Engine, generate: Callable[..., Any]) -> Callable[..., 
 
     @functools.wraps(generate)
     def run(*args: Any, **kwargs: Any) -> Any:
-        if engine.session is not None:
+        if engine.call_scope is not None:
             return generate(*args, **kwargs)
-        return engine.enter(lambda session, args, kwargs: generate(*args, **kwargs), args, kwargs, traces=False)
+        return engine.enter(lambda call_scope, args, kwargs: generate(*args, **kwargs), args, kwargs, traces=False)
 
     return run
 
@@ -128,9 +128,9 @@ def _check_agreement(model: torch.nn.Module, options: Options, world: World) -> 
         kind = ("trainable" if tensor.requires_grad else "fixed") + (", on the meta device" if tensor.is_meta else "")
         facts[f"the model's {name}"] = f"{tensor.dtype}{list(tensor.shape)}, {kind}"
     facts["the order of the model's parameters"] = digest([name for name, _ in tensors])
-    if len(set(world.agreement.exchange(digest(facts), "zfx.compile"))) == 1:
+    if len(set(world.sync.exchange(digest(facts), "zfx.compile"))) == 1:
         return
-    first, *others = world.agreement.exchange(facts, "zfx.compile")
+    first, *others = world.sync.exchange(facts, "zfx.compile")
     for rank, other in enumerate(others, 1):
         for subject in first | other:
             if first.get(subject, "nothing") != other.get(subject, "nothing"):

@@ -9,24 +9,24 @@ from zfx.ir.graph import copy_graph
 from zfx.ir.setting import Pass, Setting
 from zfx.ir.skeleton import StateTypes, declared_state, skeleton
 from zfx.ir.verify import infer_types, verify
-from zfx.passes.bucket import bucket
-from zfx.passes.cross_entropy import cross_entropy
-from zfx.passes.decompose import decompose
-from zfx.passes.fuse import fuse
-from zfx.passes.late_waits import late_waits
-from zfx.passes.offload import offload
-from zfx.passes.precision import precision
-from zfx.passes.prefetch import prefetch
-from zfx.passes.prune import prune
-from zfx.passes.recompute import recompute
-from zfx.passes.recompute_elementwise import recompute_elementwise
-from zfx.passes.rematerialize import rematerialize
-from zfx.passes.replicate import replicate
-from zfx.passes.scatter_rows import scatter_rows
-from zfx.passes.shard_gradients import shard_gradients
-from zfx.passes.shard_optimizer import shard_optimizer
-from zfx.passes.shard_weights import shard_weights
-from zfx.passes.simplify import simplify
+from zfx.passes.compute.cross_entropy import cross_entropy
+from zfx.passes.compute.decompose import decompose
+from zfx.passes.compute.fuse import fuse
+from zfx.passes.compute.prune import prune
+from zfx.passes.compute.scatter_rows import scatter_rows
+from zfx.passes.compute.simplify import simplify
+from zfx.passes.memory.offload import offload
+from zfx.passes.memory.recompute import recompute
+from zfx.passes.memory.recompute_elementwise import recompute_elementwise
+from zfx.passes.memory.rematerialize import rematerialize
+from zfx.passes.overlap.late_waits import late_waits
+from zfx.passes.overlap.prefetch import prefetch
+from zfx.passes.zero.bucket import bucket
+from zfx.passes.zero.precision import precision
+from zfx.passes.zero.replicate import replicate
+from zfx.passes.zero.shard_gradients import shard_gradients
+from zfx.passes.zero.shard_optimizer import shard_optimizer
+from zfx.passes.zero.shard_weights import shard_weights
 
 OPTIONAL = (
     "simplify",

@@ -74,7 +74,7 @@ def function_modes() -> list[Any]:
     return [mode.device if isinstance(mode, DeviceContext) else mode for mode in modes]
 
 
-def native_x86_products() -> set[torch.dtype]:
+def native_x86_matmuls() -> set[torch.dtype]:
     """The 16-bit types that this processor can multiply without converting them."""
     has_fp16 = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_fp16_supported()
     native = {torch.bfloat16: torch.cpu._is_avx512_bf16_supported(), torch.float16: has_fp16}

@@ -4,12 +4,12 @@ import pytest
 import torch
 from torch import nn
 
-from tests.zfx.budget.models import Stack, traced
+from tests.zfx.planning.budget.models import Stack, traced
 from zfx.ir import ops
 from zfx.ir.graph import copy_graph, find, op_name, phase_of, value_of
 from zfx.ir.values import Phase, Role, Tier
 from zfx.pipeline import rewrite, rewrite_steps
-from zfx.simulate import simulate
+from zfx.planning.simulate import simulate
 
 SHOWN = (*ops.ASYNCHRONOUS, ops.wait, ops.accumulate, ops.update, ops.cast)
 

@@ -9,8 +9,8 @@ from torch import nn
 
 import zfx
 from tests.training import rank_and_size, seeded
-from tests.zfx.budget.models import WIDTH, Stack, traced
-from zfx.engine.engine import Engine
+from tests.zfx.planning.budget.models import WIDTH, Stack, traced
+from zfx.engine.compiled_model import Engine
 from zfx.ir import ops
 from zfx.ir.graph import find, value_of
 from zfx.ir.values import Phase

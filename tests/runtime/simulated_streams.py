@@ -17,12 +17,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from zfx.ir import ops
-from zfx.ir.values import Tier
-from zfx.runtime import kernels, program
-from zfx.runtime.schedule import Action
-from zfx.runtime.state import Storage
-from zfx.runtime.streams import CallerStream, Device, StreamName, ThreadStream
-from zfx.runtime.world import join_world
+from zfx.ir.values import StreamName, Tier
+from zfx.lowering.schedule import Action
+from zfx.runtime import executor, kernels
+from zfx.runtime.comm.groups import join_world
+from zfx.runtime.device.streams import CallerStream, Device, ThreadStream
+from zfx.runtime.memory.bucket_store import Storage
 from zfx.torch_private import FakeTensor
 
 CPU = torch.device("cpu")
@@ -68,11 +68,11 @@ class DelayedDevice(Device):
     @contextlib.contextmanager
     def watching(self, patch):
         """A temporary buffer's old content turns to NaN just before its next owner's first use, and after a phase."""
-        bind, call = program.Program._operation, program.Program._call
+        bind, call = executor.Program._operation, executor.Program._call
 
         def poisoning(self, instruction, node, buffers):
             operation = bind(self, instruction, node, buffers)
-            stream = self.machine.streams[instruction.stream]
+            stream = self.store.streams[instruction.stream]
             fresh = [buffers[root].tensor for root in _first_written(self, instruction) if root in buffers]
             return lambda: (
                 [stream.submit(lambda t=t: t.view(torch.uint8).fill_(NAN_BYTE)) for t in fresh],
@@ -82,11 +82,11 @@ class DelayedDevice(Device):
         def poisoning_call(self, *arguments):
             result = call(self, *arguments)
             for tier, nbytes in self.schedule.arena_bytes.items():
-                self.machine.arena(tier, nbytes).fill_(NAN_BYTE)
+                self.store.arena(tier, nbytes).fill_(NAN_BYTE)
             return result
 
-        patch.setattr(program.Program, "_operation", poisoning)
-        patch.setattr(program.Program, "_call", poisoning_call)
+        patch.setattr(executor.Program, "_operation", poisoning)
+        patch.setattr(executor.Program, "_call", poisoning_call)
         yield
 
 

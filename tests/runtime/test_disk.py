@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from tests.ranks import CONTEXT
-from zfx.runtime import disk
-from zfx.runtime.disk import ALIGNMENT, DiskError, DiskFolder
+from zfx.runtime.memory import disk
+from zfx.runtime.memory.disk import ALIGNMENT, DiskError, DiskFolder
 
 
 def blocks(count, fill=255):

@@ -1,7 +1,7 @@
 import pytest
 
-from zfx.runtime import host_memory
-from zfx.runtime.host_memory import HostMemoryError, require_host_memory
+from zfx.runtime.memory import host
+from zfx.runtime.memory.host import HostMemoryError, require_host_memory
 
 GIB = 2**30
 MACHINE = {"proc/meminfo": f"MemTotal: {64 * 2**20} kB\nMemAvailable: {32 * 2**20} kB\n"}
@@ -29,8 +29,8 @@ def test_the_tightest_limit_counts_and_page_cache_is_free(tmp_path, monkeypatch,
     for name, text in (MACHINE | files).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(str(text))
-    monkeypatch.setattr(host_memory, "_PROC", tmp_path / "proc")
-    monkeypatch.setattr(host_memory, "_CGROUPS", tmp_path / "cgroup")
+    monkeypatch.setattr(host, "_PROC", tmp_path / "proc")
+    monkeypatch.setattr(host, "_CGROUPS", tmp_path / "cgroup")
     require_host_memory(available * GIB)
     with pytest.raises(
         HostMemoryError, match=f"needs {available + 1}.00 GiB.* {available}.00 GiB is available {where}"

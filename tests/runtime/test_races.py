@@ -14,8 +14,8 @@ from tests.training import Awkward
 from zfx.ir import ops
 from zfx.ir.graph import value_of
 from zfx.ir.values import Phase
-from zfx.runtime.races import RaceError, check_races
-from zfx.runtime.schedule import schedule
+from zfx.lowering.races import RaceError, check_races
+from zfx.lowering.schedule import schedule
 
 PLACEMENTS = [
     {"stage": stage, "offload_optimizer": optimizer, "offload_params": weights}

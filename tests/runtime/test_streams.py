@@ -11,10 +11,10 @@ from torch import nn
 import zfx
 from tests.runtime.simulated_streams import DelayedDevice, WatchedDevice, installed
 from tests.training import Awkward, batch_for, check_parity, own_loss, rank_and_size, seeded, tokens
-from zfx.engine import compiled
+from zfx.engine import program_cache
+from zfx.ir.values import StreamName
+from zfx.lowering.races import RaceError
 from zfx.runtime.machine import Machine
-from zfx.runtime.races import RaceError
-from zfx.runtime.streams import StreamName
 
 MODES = {
     "0": {"stage": 0},
@@ -132,7 +132,7 @@ def test_offload_and_opaque_code_are_ordered_when_every_stream_may_lag(ranks, ar
 
 
 def watch_broken(fault, **options):
-    lower = compiled.schedule
+    lower = program_cache.schedule
 
     def without_first_wait(*arguments):
         plan = lower(*arguments)
@@ -143,10 +143,10 @@ def watch_broken(fault, **options):
 
     with pytest.MonkeyPatch.context() as patch:
         if fault in list(StreamName):
-            patch.setattr(compiled, "schedule", without_first_wait)
+            patch.setattr(program_cache, "schedule", without_first_wait)
             with pytest.raises(RaceError):
                 watch(**options)
-            patch.setattr(compiled, "check_races", lambda *_: None)
+            patch.setattr(program_cache, "check_races", lambda *_: None)
         else:
             patch.setattr(WatchedDevice if fault == "hold" else Machine, fault, lambda *_: None)
         return watch(**options)[0]

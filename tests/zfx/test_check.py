@@ -129,13 +129,13 @@ def test_a_faulty_pass_is_caught_on_every_rank_before_the_update(ranks, size, op
 
 
 def test_a_module_is_named_within_a_fused_kernel():
-    with mock.patch("zfx.runtime.program.run_segment", lambda segment, *inputs: segment.eager(*inputs)):
+    with mock.patch("zfx.runtime.executor.run_segment", lambda segment, *inputs: segment.eager(*inputs)):
         catches([1, 2], {"fuse": True})
 
 
 def test_a_graph_that_has_gone_stale_is_caught():
     model = compiled(seeded(Awkward), 1)
-    engine, optimizer = zfx.engine.engine.Engine.of(model), zfx.optim.SGD(model.parameters(), lr=0.1)
+    engine, optimizer = zfx.engine.compiled_model.Engine.of(model), zfx.optim.SGD(model.parameters(), lr=0.1)
     cache = engine.trace_cache(engine.interception.entries[0])
     found, find = [], cache.find
     cache.find = lambda *call: (found or found.append(find(*call)) or found)[0]  # as if a guard were missing

@@ -10,9 +10,9 @@ import torch
 import transformers
 
 from zfx.cli import main
-from zfx.demo.job import Job, StageDone, train
-from zfx.demo.tasks import built_in_task, hugging_face_task, read_text
-from zfx.demo.transformer import ByteTransformer
+from zfx.cli.demo.job import Job, StageDone, train
+from zfx.cli.demo.tasks import built_in_task, hugging_face_task, read_text
+from zfx.cli.demo.transformer import ByteTransformer
 
 WORDS = "the quick brown fox jumps over a lazy dog"
 UNITS = {"bytes": 1, "kB": 1e3, "MB": 1e6, "GB": 1e9}

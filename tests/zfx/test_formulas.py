@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import zfx
-from zfx.engine.engine import Engine
+from zfx.engine.compiled_model import Engine
 
 WIDTH, DEPTH = 96, 6
 PARAMETERS = DEPTH * WIDTH * (WIDTH + 1)
@@ -41,22 +41,22 @@ class CountingGroup:
 
 @contextlib.contextmanager
 def counting_bytes(model):
-    machine, sent, size = Engine.of(model).machine, [], dist.get_world_size()
-    machine.device.finish()
-    for channel in (machine.gathers, machine.reductions):
+    store, sent, size = Engine.of(model).store, [], dist.get_world_size()
+    store.device.finish()
+    for channel in (store.gathers, store.reductions):
         channel.group = CountingGroup(channel.group, sent)
 
     def all_reduce(tensor):
         sent.append(2 * tensor.nbytes * (size - 1) / size)  # a ring's
-        dist.all_reduce(tensor, group=machine.world.reduce_group)
+        dist.all_reduce(tensor, group=store.world.reduce_group)
 
-    machine.reductions.all_reduce = all_reduce
+    store.reductions.all_reduce = all_reduce
     yield sent
-    machine.device.finish()
+    store.device.finish()
 
 
 def held_bytes(model, optimizer):
-    tensors = [state.weight.tensor for state in Engine.of(model).machine.states]
+    tensors = [state.weight.tensor for state in Engine.of(model).store.states]
     for parameter in model.parameters():
         views = (parameter, parameter.grad, *optimizer.state[parameter].values())
         tensors += [view.to_local() for view in views if view.dim()]

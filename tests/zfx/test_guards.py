@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import zfx
 from tests.training import check_parity, opaque_regions, seeded, traces_made
 from zfx.capture.cache import TRACES_KEPT
-from zfx.engine.engine import Engine
+from zfx.engine.compiled_model import Engine
 from zfx.errors import ZfxError
 
 GAIN = [1.0]

@@ -12,9 +12,9 @@ from torch.utils.checkpoint import checkpoint
 import zfx
 from tests.ranks import fresh_ranks
 from tests.training import seeded
-from zfx.engine.engine import Engine
+from zfx.engine.compiled_model import Engine
 from zfx.errors import ZfxError
-from zfx.runtime.agreement import Agreement
+from zfx.runtime.comm.rank_sync import RankSync
 
 PATHS = ("graph", "eager root", "eager body", "no weights")
 
@@ -130,7 +130,7 @@ def test_a_script_may_run_its_own_collectives_between_calls(ranks, script, stage
 
 def rounds_of_a_steady_step(stage):
     model = pair_of_models(stage)[0]
-    optimizer, agreement = zfx.optim.SGD(model.parameters(), lr=0.1), Engine.of(model).world.agreement
+    optimizer, agreement = zfx.optim.SGD(model.parameters(), lr=0.1), Engine.of(model).world.sync
     for _ in range(2):
         before = agreement.rounds
         model(batch()).backward()
@@ -150,7 +150,7 @@ def fail_in_a_reduction(error):
         raise error
 
     if dist.get_rank() == 1:
-        Engine.of(model).machine.reductions.scratch = fail
+        Engine.of(model).store.reductions.scratch = fail
     with pytest.raises((ZfxError, type(error))) as caught:
         model(batch()).backward()
     metrics()  # Both are still alive.
@@ -170,7 +170,7 @@ def test_a_local_error_is_not_blamed_on_the_others_who_stop_at_once(error):
 
 def give_up_in_a_ring():
     """Beyond 8 ranks a round is a ring, in which most ranks wait for one that is not the cause."""
-    agreement = Agreement(dist.new_group())
+    agreement = RankSync(dist.new_group())
     agreement.together("a first round")
     dist.barrier()
     if dist.get_rank() == 3:

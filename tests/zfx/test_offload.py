@@ -8,7 +8,7 @@ from torch import nn
 
 import zfx
 from tests.training import batch_for, parity, rank_and_size, seeded
-from zfx.engine.engine import Engine
+from zfx.engine.compiled_model import Engine
 from zfx.ir import ops
 from zfx.ir.graph import find
 from zfx.ir.values import Tier
@@ -91,7 +91,7 @@ def same_as_without_offload(mode, folder, **options):
         torch.testing.assert_close(history[1], history[0], atol=0, rtol=0)
 
     engine = Engine.of(model)
-    for state in engine.machine.states:
+    for state in engine.store.states:
         for kind, value in state.types.items():
             asked = mode.get("offload_params" if kind == "weight" else "offload_optimizer")
             assert value.tier is Tier(asked or "device")

@@ -15,7 +15,7 @@ from tests.ranks import CONTEXT, fresh_ranks
 from tests.training import batch_for, rank_and_size, seeded
 from tests.zfx.test_offload import IN_PIECES, MODES, Branching, Wide, tokens
 from zfx.errors import OptionError, ZfxError
-from zfx.runtime import host_memory
+from zfx.runtime.memory import host
 
 
 def on_disk(folder, make_model=Wide, family=zfx.optim):
@@ -64,7 +64,7 @@ def test_an_unusable_folder_stops_every_rank_and_leaves_the_model(ranks, tmp_pat
 
 def test_too_little_disk_or_memory_is_reported_up_front_with_the_amount(tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: mock.Mock(free=1000))
-    monkeypatch.setattr(host_memory, "_machine_headroom", lambda: [(1000, "on this machine")])
+    monkeypatch.setattr(host, "_machine_headroom", lambda: [(1000, "on this machine")])
     for tier in ("cpu", "nvme"):
         # Master, gradient and two moments of 2**16 weights.
         with pytest.raises(ZfxError, match=r"needs 1\.00 MiB.*1000 bytes"):

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import zfx
 from tests.training import at_alternating_stages, check_parity, compiled_regions, opaque_regions, rank_and_size, seeded
-from zfx.engine.engine import Engine
+from zfx.engine.compiled_model import Engine
 
 WIDTH = 8
 CALLS = {"count": 0}
@@ -249,8 +249,8 @@ def test_borrowed_weights_custom_functions_and_parametrizations(ranks, opaque, s
 
 def most_whole_buffers_alive(in_root):
     model = zfx.compile(Stack(reads_a_value, in_root, depth=12), stage=3, bucket_size=150)
-    machine, alive, peak = Engine.of(model).machine, weakref.WeakSet(), [0]
-    new_whole = machine.new_whole
+    store, alive, peak = Engine.of(model).store, weakref.WeakSet(), [0]
+    new_whole = store.new_whole
 
     def counting(bucket):
         buffer = new_whole(bucket)
@@ -258,7 +258,7 @@ def most_whole_buffers_alive(in_root):
         peak[0] = max(peak[0], len(alive))
         return buffer
 
-    machine.new_whole = counting
+    store.new_whole = counting
     for _ in range(2):
         loss = model(vectors(torch.Generator().manual_seed(rank_and_size()[0])))
         assert len(alive) <= 1  # a worker thread may not have let go yet

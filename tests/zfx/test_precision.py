@@ -11,7 +11,7 @@ from torch import nn
 
 import zfx
 from tests.training import Awkward, batch_for, seeded, tokens
-from zfx.engine.engine import Engine
+from zfx.engine.compiled_model import Engine
 from zfx.options import LossScale
 
 
@@ -183,7 +183,7 @@ def overflow_on_one_rank(stage, family):
         nn.utils.clip_grad_value_(model.parameters(), 100)
         optimizer.step()
         optimizer.zero_grad()
-        scales.append(Engine.of(model).machine.scaler.scale.item())
+        scales.append(Engine.of(model).store.scaler.scale.item())
         if step != 1:
             (reference(torch.ones(1, 3)) * weights).sum().backward()
             plain.step()

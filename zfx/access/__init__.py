@@ -5,7 +5,7 @@ from zfx.access.gathering import gathered
 from zfx.access.meta import initialize
 from zfx.access.pretrained import save_whole_weights
 from zfx.access.state_dict import full_state_dict
-from zfx.engine.engine import Engine
+from zfx.engine.compiled_model import Engine
 
 __all__ = ["full_state_dict", "gathered", "install"]
 

@@ -9,7 +9,7 @@ from typing import Final, Literal
 import torch
 
 from zfx.errors import CollectiveError, OptionError, ZfxError
-from zfx.runtime.world import World
+from zfx.runtime.comm.groups import World
 
 logger = logging.getLogger("zfx")
 

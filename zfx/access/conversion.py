@@ -9,9 +9,9 @@ from torch.distributed.tensor import DTensor
 
 from zfx import torch_private
 from zfx.access.pages import release_module
-from zfx.engine.engine import Engine
+from zfx.engine.compiled_model import Engine
 from zfx.errors import ZfxError
-from zfx.runtime.pickling import refuse_other_rows
+from zfx.parameters.pickling import refuse_other_rows
 
 
 def keep_weights_in_place(engine: Engine) -> None:
@@ -37,7 +37,7 @@ class _LoadedShards:
     def spread(self, *_: Any) -> None:
         """All ranks are here, and afterwards one may want to read the weights alone."""
         if self._found:
-            self.engine.machine.refresh_edited()
+            self.engine.store.refresh_edited()
 
 
 def _copy_instead_of_assigning(module: torch.nn.Module, state: Any, prefix: str, metadata: Any, *_: Any) -> None:

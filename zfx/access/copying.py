@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from zfx import torch_private
-from zfx.engine.engine import Engine
-from zfx.runtime.masters import user_attributes
+from zfx.engine.compiled_model import Engine
+from zfx.parameters.sharded import user_attributes
 
 
 class Additions:

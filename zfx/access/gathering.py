@@ -14,14 +14,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 from zfx import torch_private
 from zfx.access.block_edits import ALIKE, Source, check_source, failing_together, fingerprint, kept_edits, warn_of_loss
 from zfx.capture.interception import Entry
-from zfx.engine.engine import Engine
+from zfx.engine.compiled_model import Engine
 from zfx.errors import OptionError, ZfxError
-from zfx.runtime.agreement import digest
-from zfx.runtime.invitation import all_attend
-from zfx.runtime.masters import Master, user_attributes
-from zfx.runtime.mirrors import is_known, is_rounded, is_sharded, version_of, versions
-from zfx.runtime.references import master_of
-from zfx.runtime.whole import gather_whole, mark_edited, scatter_whole
+from zfx.parameters.full_tensor import gather_whole, mark_edited, scatter_whole
+from zfx.parameters.mirrors import is_known, is_rounded, is_sharded, version_of, versions
+from zfx.parameters.references import master_of
+from zfx.parameters.sharded import Master, user_attributes
+from zfx.runtime.comm.invitation import all_attend
+from zfx.runtime.comm.rank_sync import digest
 
 logger = logging.getLogger("zfx")
 
@@ -91,12 +91,12 @@ def _parameters_of(item: Any) -> Iterable[Any]:
 
 
 def _is_running(engine: Engine) -> bool:
-    return engine.session is not None or torch_private.in_backward()
+    return engine.call_scope is not None or torch_private.in_backward()
 
 
 @contextlib.contextmanager
 def _gathered(engine: Engine, masters: list[Any], buffers: list[Any], source: Source, doing: str) -> Iterator[None]:
-    engine.machine.check_health()
+    engine.store.check_health()
     lender = Lender(engine, masters, buffers, source, doing)
     meets = source is not None and not lender.may_be_alone
     with engine.interception.handled_by(lender), register_optimizer_step_pre_hook(lender.refuse_step):
@@ -145,12 +145,12 @@ class Lender:
             if not all_attend(engine.world, self.doing, PATIENCE_TO_READ if waits else 0):
                 Lender._last_alone = time.monotonic()
                 return False, True
-        engine.world.agreement.together(self.doing)
+        engine.world.sync.together(self.doing)
         return True, False
 
     def _place(self, master: Any) -> tuple[Any, Any]:
         bucket, slot = self.engine.layout.places[self.engine.weights.names[id(master)]]
-        return self.engine.machine.states[bucket.index], slot
+        return self.engine.store.states[bucket.index], slot
 
     def _values(self, master: Any) -> torch.Tensor:
         if (lent := self.outer.lend(master)) is not master:
@@ -179,15 +179,15 @@ class Lender:
 
     def call(self, entry: Entry, args: tuple, kwargs: dict[str, Any]) -> Any:
         """The model runs as it does outside the block, with the edits so far."""
-        session = self.engine.session
-        if not torch_private.in_backward() and (session is None or session is not self._session):
+        call_scope = self.engine.call_scope
+        if not torch_private.in_backward() and (call_scope is None or call_scope is not self._session):
             self.restore_modules()
             self.write_back(f"a call of the model in {self.doing}", meets=isinstance(self.source, int))
-        self._session = session
-        # Calls within this one come back here only if `generate`, rather than a forward, began the session.
+        self._session = call_scope
+        # Calls within this one come back here only if `generate`, rather than a forward, began the scope.
         with self.engine.interception.handled_by(self.outer):
-            if session is not None and self.source is not None:
-                self.engine.machine.refresh_edited()
+            if call_scope is not None and self.source is not None:
+                self.engine.store.refresh_edited()
             return self.outer.call(entry, args, kwargs)
 
     def write_back(self, doing: str, meets: bool) -> None:
@@ -206,7 +206,7 @@ class Lender:
             with world.all_or_none(doing):
                 self._check_shapes()
             moved = [not torch.equal(buffer, before) for buffer, before in self._buffers]
-            reports = world.agreement.exchange((edits, moved, self._rounds), doing)
+            reports = world.sync.exchange((edits, moved, self._rounds), doing)
             kept = kept_edits(self.names, [report[0] for report in reports], self.source)
             for master in itertools.compress(self.masters.values(), kept):
                 self._write(master, source, rounded=reports[source][2])
@@ -214,8 +214,8 @@ class Lender:
                 scatter_whole(buffer, buffer, world, source)
                 before.copy_(buffer)
         if any(kept) and not self.engine.shards_weights:  # So one rank may go on to read or run the model alone.
-            self.engine.machine.refresh_edited()
-            world.agreement.together(doing)
+            self.engine.store.refresh_edited()
+            world.sync.together(doing)
         self._release_pages()
 
     def _check_shapes(self) -> None:
@@ -264,7 +264,7 @@ class Lender:
             raise ZfxError("optimizer.step() would change weights that zfx.gathered holds: call it after the block.")
 
     def _release_pages(self) -> None:
-        for state in self.engine.machine.states:
+        for state in self.engine.store.states:
             state.release_pages()
 
 

@@ -16,9 +16,9 @@ from zfx import torch_private
 from zfx.access.block_edits import listed
 from zfx.access.pages import release_module, release_pages
 from zfx.capture.interception import Entry
-from zfx.engine.engine import Engine
+from zfx.engine.compiled_model import Engine
 from zfx.errors import ZfxError
-from zfx.runtime.whole import mark_edited, scatter_whole
+from zfx.parameters.full_tensor import mark_edited, scatter_whole
 
 logger = logging.getLogger("zfx")
 UNSET_BYTE = 0xA5
@@ -108,14 +108,14 @@ def _is_unset(tensor: torch.Tensor) -> bool:
 
 
 def _still_unset(engine: Engine, names: set[str]) -> list[str]:
-    engine.world.agreement.together("the check that all weights have values")
+    engine.world.sync.together("the check that all weights have values")
     tensors = _local_tensors(engine)
     own = set()
     for name in names & tensors.keys():
         if _is_unset(tensors[name]):
             own.add(name)
         release_pages(engine, [name])
-    anywhere = set().union(*engine.world.agreement.exchange(own, "the check that all weights have values"))
+    anywhere = set().union(*engine.world.sync.exchange(own, "the check that all weights have values"))
     return [name for name in tensors if name in anywhere]
 
 

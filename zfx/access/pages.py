@@ -5,12 +5,12 @@ from collections.abc import Iterable
 import torch
 
 from zfx import torch_private
-from zfx.engine.engine import Engine
+from zfx.engine.compiled_model import Engine
 
 
 def release_pages(engine: Engine, names: Iterable[str | None]) -> None:
     for index in {engine.layout.places[name][0].index for name in names if name in engine.masters and name}:
-        engine.machine.states[index].release_pages()
+        engine.store.states[index].release_pages()
 
 
 def release_module(engine: Engine, module: torch.nn.Module, *_: object) -> None:

@@ -17,9 +17,9 @@ from typing import Any
 import torch
 
 from zfx import torch_private
-from zfx.runtime.disk import DiskError
-from zfx.runtime.host_memory import readable_size
-from zfx.runtime.masters import user_attributes
+from zfx.options import readable_size
+from zfx.parameters.sharded import user_attributes
+from zfx.runtime.memory.disk import DiskError
 
 SMALLEST_PAGED = 64 << 10
 """A process may have only some 65,000 mappings."""

@@ -14,12 +14,12 @@ from torch.distributed.tensor import DTensor
 from zfx import torch_private
 from zfx.access.pages import release_pages
 from zfx.capture.interception import Untouched
-from zfx.engine.engine import Engine
+from zfx.engine.compiled_model import Engine
 from zfx.errors import ZfxError
-from zfx.runtime import mirrors
-from zfx.runtime.invitation import TOGETHER, Invitation
-from zfx.runtime.masters import Master
-from zfx.runtime.whole import gather_whole
+from zfx.parameters import mirrors
+from zfx.parameters.full_tensor import gather_whole
+from zfx.parameters.sharded import Master
+from zfx.runtime.comm.invitation import TOGETHER, Invitation
 
 logger = logging.getLogger("zfx")
 SECONDS_FOR_PRECISION = 10.0
@@ -86,12 +86,12 @@ def _gathering(engine: Engine, module: torch.nn.Module, save: Any) -> Callable[.
                 return save(*call.args, **call.kwargs)
 
         def together() -> Any:
-            world.agreement.together("save_pretrained, which gathers weights from every rank")
+            world.sync.together("save_pretrained, which gathers weights from every rank")
             whole_weights = prepare(gathered)
             with world.all_or_none("save_pretrained"), whole_weights:
                 return save(*call.args, **call.kwargs) if world.rank == 0 else None
 
-        engine.machine.check_health()
+        engine.store.check_health()
         with torch_private.without_torch_function():
             is_known, is_rounded = all(map(mirrors.is_known, parts)), any(map(mirrors.is_rounded, parts))
         if world.size == 1 or not is_known:
@@ -108,7 +108,7 @@ def _gathering(engine: Engine, module: torch.nn.Module, save: Any) -> Callable[.
 def _with_whoever_comes(
     invitation: Invitation, together: Callable[[], Any], alone: Callable[[], Any], is_rounded: bool
 ) -> Any:
-    seconds = min(SECONDS_FOR_PRECISION, invitation.world.agreement.timeout.total_seconds() / 2) if is_rounded else 0.5
+    seconds = min(SECONDS_FOR_PRECISION, invitation.world.sync.timeout.total_seconds() / 2) if is_rounded else 0.5
     if invitation.world.rank:
         outcome = invitation.answer()
         if outcome == TOGETHER:

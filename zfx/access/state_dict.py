@@ -5,9 +5,9 @@ from typing import Any
 import torch
 
 from zfx.access.pages import release_pages
-from zfx.engine.engine import Engine
-from zfx.runtime.masters import Master
-from zfx.runtime.whole import gather_whole
+from zfx.engine.compiled_model import Engine
+from zfx.parameters.full_tensor import gather_whole
+from zfx.parameters.sharded import Master
 
 
 def full_state_dict(model: torch.nn.Module, *, rank0_only: bool = False) -> dict[str, Any]:
@@ -16,8 +16,8 @@ def full_state_dict(model: torch.nn.Module, *, rank0_only: bool = False) -> dict
     With `rank0_only` the other ranks get an empty dict. Tied weights share one tensor.
     """
     engine = Engine.of(model)
-    engine.machine.check_health()
-    engine.world.agreement.together("zfx.full_state_dict")
+    engine.store.check_health()
+    engine.world.sync.together("zfx.full_state_dict")
     keeps = engine.world.rank == 0 or not rank0_only
     wholes: dict[int, torch.Tensor | None] = {}
     result = {}

@@ -63,7 +63,7 @@ _RULES = (
     | _under(_STANDARD, Trust.IMPORT, "importlib/__init__.py")
     | {"<frozen importlib": Trust.IMPORT}
     | _under(_ZFX, Trust.TRANSPARENT, "capture/")
-    | _under(_ZFX, Trust.PURE, "access/gathering.py zero.py")
+    | _under(_ZFX, Trust.PURE, "access/gathering.py integrations/deepspeed/zero.py")
 )
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from zfx.errors import OptionError, ZfxError
-from zfx.runtime.world import World
+from zfx.runtime.comm.groups import World
 
 
 class CheckpointError(ZfxError):

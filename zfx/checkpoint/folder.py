@@ -15,7 +15,7 @@ import safetensors
 
 from zfx.checkpoint.errors import CheckpointError, as_path, damaged, disk_errors
 from zfx.checkpoint.locks import Lock, has_locks, holders, new_job
-from zfx.runtime.agreement import digest
+from zfx.runtime.comm.rank_sync import digest
 
 logger = logging.getLogger("zfx")
 

@@ -16,7 +16,7 @@ from zfx.checkpoint.optimizer_state import OptimizerLoader, unwrapped
 from zfx.checkpoint.saving import wait_for
 from zfx.checkpoint.shards import Checkpoint
 from zfx.checkpoint.tensor_file import BLOCK_BYTES, Source
-from zfx.engine.engine import Engine
+from zfx.engine.compiled_model import Engine
 from zfx.errors import OptionError
 from zfx.runtime.interrupts import Hold
 
@@ -42,9 +42,9 @@ def load(
     with Hold() as hold, contextlib.ExitStack() as locks, torch.inference_mode(False), torch.no_grad():
         for _ in range(folder.ATTEMPTS):  # While another job saves, ranks may find different ones to be the latest.
             with on_all_ranks(world, "zfx.load"):
-                engine.machine.check_health()
+                engine.store.check_health()
                 loader = Loader(as_path(path), engine, unwrapped(optimizer), strict, locks)
-            choices = world.agreement.exchange(loader.choice, "zfx.load")
+            choices = world.sync.exchange(loader.choice, "zfx.load")
             if len(set(choices)) == 1:
                 break
         else:
@@ -55,7 +55,7 @@ def load(
             with on_all_ranks(world, "zfx.load"):
                 check()
         engine.settle()
-        with engine.machine.guarded():
+        with engine.store.guarded():
             world.device.finish()
         try:
             # The optimizer comes first, since it takes in edits to the weights, which needs the other ranks.
@@ -64,7 +64,7 @@ def load(
                     part()
         except CheckpointError as error:
             raise CheckpointError(f"{error} The model is partly loaded: load again before going on.") from error
-        engine.machine.updates, engine.machine.is_mid_update = 0, False
+        engine.store.updates, engine.store.is_mid_update = 0, False
         engine.settle()
     return loader.extra
 
@@ -152,7 +152,7 @@ class Loader:
         if self._optimizer_loader is None or self.checkpoint is None:
             return
         self._optimizer_loader.load(self.engine)
-        scaler, saved = self.engine.machine.scaler, self.checkpoint.manifest["loss_scale"]
+        scaler, saved = self.engine.store.scaler, self.checkpoint.manifest["loss_scale"]
         if scaler is not None and saved is not None and scaler.rule.dynamic:
             scaler.load_state_dict(saved)
         if self._random_state is not None:

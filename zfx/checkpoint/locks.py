@@ -16,7 +16,7 @@ import uuid
 from pathlib import Path
 
 from zfx.checkpoint.errors import CheckpointError, disk_errors
-from zfx.runtime.agreement import digest
+from zfx.runtime.comm.rank_sync import digest
 
 SECONDS_BETWEEN_TOUCHES = 0.25
 SECONDS_UNTIL_STALE = 15.0

@@ -15,10 +15,10 @@ from torch.distributed.tensor import DeviceMesh, DTensor
 from zfx import torch_private
 from zfx.checkpoint.errors import CheckpointError
 from zfx.checkpoint.tensor_file import Source
-from zfx.engine.engine import Engine
+from zfx.engine.compiled_model import Engine
 from zfx.ir.layout import Slot
 from zfx.optim.base import GraphOptimizer
-from zfx.runtime.masters import Master, Wrapper
+from zfx.parameters.sharded import Master, Wrapper
 
 logger = logging.getLogger("zfx")
 
@@ -54,7 +54,7 @@ class ModelState:
 
 def page_releaser(engine: Engine, optimizer: Any) -> Callable[[torch.Tensor], None]:
     """Gives a function that drops the resident pages of the offload file, if any, that a local tensor is a view of."""
-    buffers = [buffer for state in engine.machine.states for buffer in (state.weight, state.master)]
+    buffers = [buffer for state in engine.store.states for buffer in (state.weight, state.master)]
     buffers += optimizer.moment_buffers() if isinstance(optimizer, GraphOptimizer) else []
     files = {buffer.tensor.untyped_storage().data_ptr(): buffer.file for buffer in buffers if buffer.file is not None}
 

@@ -10,11 +10,11 @@ from zfx.checkpoint.errors import CheckpointError, some
 from zfx.checkpoint.model_state import ModelState, fill, local_rows, page_releaser
 from zfx.checkpoint.shards import Checkpoint, RankWriter
 from zfx.checkpoint.tensor_file import Source
-from zfx.engine.engine import Engine
+from zfx.engine.compiled_model import Engine
 from zfx.errors import OptionError
 from zfx.optim.base import GraphOptimizer
 from zfx.optim.rebind import COUNTERS, follow_compile, is_elementwise
-from zfx.runtime.masters import Master
+from zfx.parameters.sharded import Master
 
 # These say how an update is computed, not what it computes, so the live optimizer keeps its own.
 NOT_SAVED = {"params", "param_names", "fused", "foreach", "capturable", "differentiable"}

@@ -23,13 +23,13 @@ from zfx.checkpoint.locks import new_job
 from zfx.checkpoint.model_state import ModelState, config_files, page_releaser, random_state
 from zfx.checkpoint.optimizer_state import describe_optimizer, unwrapped
 from zfx.checkpoint.shards import RankWriter
-from zfx.engine.engine import Engine
+from zfx.engine.compiled_model import Engine
+from zfx.environment import SAVING_VARIABLE
 from zfx.errors import OptionError, ZfxError
-from zfx.launch.rank import SAVING_VARIABLE
 from zfx.runtime import interrupts
-from zfx.runtime.agreement import digest
-from zfx.runtime.host_memory import require_host_memory
-from zfx.runtime.world import World
+from zfx.runtime.comm.groups import World
+from zfx.runtime.comm.rank_sync import digest
+from zfx.runtime.memory.host import require_host_memory
 
 logger = logging.getLogger("zfx")
 
@@ -62,7 +62,7 @@ def save(
             _check_keep(keep, target)
             writer, description = _collect(engine, unwrapped(optimizer), extra)
         facts = {"the path": str(target), "background": bool(background), "keep": keep}
-        facts |= {"having an optimizer": optimizer is not None, "the number of steps taken": engine.machine.updates}
+        facts |= {"having an optimizer": optimizer is not None, "the number of steps taken": engine.store.updates}
         _require_agreement(world, facts | writer.common)
         job = Save(world, target, writer, description, keep)
         try:
@@ -86,10 +86,10 @@ def _meet(engine: Engine, path: object) -> None:
             "zfx.save was called by a signal handler in the middle of a step, after a second Ctrl-C or because another "
             "rank didn't answer. Nothing is saved: resume from the last checkpoint."
         )
-        engine.world.agreement.give_up(refusal)
+        engine.world.sync.give_up(refusal)
         raise refusal
     engine.backward.end_failed_pass()
-    engine.world.agreement.together("zfx.save", saves=repr(path))
+    engine.world.sync.together("zfx.save", saves=repr(path))
 
 
 def wait() -> None:
@@ -113,14 +113,14 @@ def _check_keep(keep: Any, path: Path) -> None:
 
 
 def _collect(engine: Engine, optimizer: Any, extra: Any) -> tuple[RankWriter, dict[str, Any]]:
-    with engine.machine.guarded():
+    with engine.store.guarded():
         engine.world.device.finish()
-    if engine.machine.is_mid_update:
+    if engine.store.is_mid_update:
         raise CheckpointError(
             "optimizer.step() has begun and not ended, so some weights may be updated and others not. Nothing is "
             "saved: save between steps, or resume from the last checkpoint."
         )
-    model, scaler = ModelState(engine), engine.machine.scaler
+    model, scaler = ModelState(engine), engine.store.scaler
     writer = RankWriter(engine.world.rank, engine.world.size, page_releaser(engine, optimizer))
     description = {
         "parameters": {name: writer.add_common(tensor, f"model/{name}") for name, tensor in model.parameters.items()},
@@ -136,8 +136,8 @@ def _collect(engine: Engine, optimizer: Any, extra: Any) -> tuple[RankWriter, di
 
 
 def _require_agreement(world: World, facts: dict[str, Any]) -> None:
-    if len(set(world.agreement.exchange(digest(sorted(facts.items())), "zfx.save"))) > 1:
-        first, *others = world.agreement.exchange(facts, "zfx.save")
+    if len(set(world.sync.exchange(digest(sorted(facts.items())), "zfx.save"))) > 1:
+        first, *others = world.sync.exchange(facts, "zfx.save")
         differing = {key: None for other in others for key in first | other if first.get(key) != other.get(key)}
         raise OptionError(f"The ranks disagree on {some(differing)}: pass the same to zfx.save on every rank.")
 
@@ -165,7 +165,7 @@ class Save:
         self, world: World, path: Path, writer: RankWriter, description: dict[str, Any], keep: int | None
     ) -> None:
         self.world, self.path = world, path
-        self.job = world.agreement.exchange(new_job(), "zfx.save")[0]
+        self.job = world.sync.exchange(new_job(), "zfx.save")[0]
         self.shards = folder.shards_of(path, self.job)
         self.locks = contextlib.ExitStack()
         self.place = 0
@@ -185,7 +185,7 @@ class Save:
                 self.place = folder.next_place(path)
                 folder.remove_unused_shards(path)
                 self.shards.mkdir()
-        self.place = world.agreement.exchange(self.place, "zfx.save")[0]
+        self.place = world.sync.exchange(self.place, "zfx.save")[0]
         with on_all_ranks(world, "zfx.save"), disk_errors("create", path):
             # Creating it again asks the file server, where looking may ask only a cache.
             with contextlib.suppress(FileExistsError):
@@ -217,7 +217,7 @@ class Save:
             self._commit_if_last()
         except BaseException as error:
             if interrupts.was_forced(error) or not isinstance(error, Exception):
-                self.world.agreement.give_up(error)
+                self.world.sync.give_up(error)
                 raise
             self.error = error
             error.__traceback__ = None  # Its frames hold the copy of the state.
@@ -257,14 +257,14 @@ class Save:
             with on_all_ranks(self.world, doing):
                 if self.error is not None:
                     raise CheckpointError(f"Saving {self.path} failed. {self.error}") from self.error
-            if not any(self.world.agreement.exchange(self.committed, doing)):
+            if not any(self.world.sync.exchange(self.committed, doing)):
                 self._commit_on_rank_zero(doing)
         except CheckpointError:
             if self.world.rank == 0:
                 folder.remove_if_unused(self.shards)
                 with contextlib.suppress(OSError):
                     self.path.rmdir()
-            self.world.agreement.together(doing)
+            self.world.sync.together(doing)
             raise
 
     def _commit_on_rank_zero(self, doing: str) -> None:

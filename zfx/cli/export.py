@@ -4,8 +4,7 @@ import argparse
 
 from zfx.checkpoint.errors import as_path
 from zfx.checkpoint.export import export
-from zfx.options import DTYPES, parse_bytes
-from zfx.runtime.host_memory import readable_size
+from zfx.options import DTYPES, parse_bytes, readable_size
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

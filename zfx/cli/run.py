@@ -6,10 +6,10 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+from zfx.cli.launch import resources
+from zfx.cli.launch.job import Job
+from zfx.cli.launch.resources import Hosts
 from zfx.errors import OptionError
-from zfx.launch import resources
-from zfx.launch.job import Job
-from zfx.launch.resources import Hosts
 
 _DEFAULT_PORT = 29500
 
@@ -56,7 +56,7 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.num_gpus, arguments.include = _as_flags(slots)
     job = plan_job(arguments)
 
-    from zfx.launch.supervisor import launch  # Loads torchrun, which --help and a bad flag don't need.
+    from zfx.cli.launch.supervisor import launch  # Loads torchrun, which --help and a bad flag don't need.
 
     return launch(job)
 

@@ -17,7 +17,7 @@ from zfx import torch_private
 from zfx.errors import ZfxError
 
 if TYPE_CHECKING:
-    from zfx.engine.compiled import Call
+    from zfx.engine.program_cache import Call
 
 
 @functools.cache

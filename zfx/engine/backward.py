@@ -6,13 +6,13 @@ import weakref
 from typing import TYPE_CHECKING
 
 from zfx import torch_private
-from zfx.engine.session import Session
+from zfx.engine.call_scope import CallScope
 from zfx.errors import ZfxError
-from zfx.runtime.agreement import End, Span
-from zfx.runtime.world import World
+from zfx.runtime.comm.groups import World
+from zfx.runtime.comm.rank_sync import End, Span
 
 if TYPE_CHECKING:
-    from zfx.engine.engine import Engine
+    from zfx.engine.compiled_model import Engine
 
 _PASSES: dict[World, "_Pass"] = {}
 """A rank without others has none, since its models may run on different threads."""
@@ -23,7 +23,7 @@ class Backward:
 
     def __init__(self, engine: "Engine") -> None:
         self.engine = engine
-        self.session: Session | None = None
+        self.call_scope: CallScope | None = None
         """Lends weights to code that checkpointing runs again."""
         self.reduces = False
         self.task = -1
@@ -32,20 +32,20 @@ class Backward:
 
     @torch_private.without_dynamo
     def begin(self, reduces: bool) -> None:
-        engine, machine = self.engine, self.engine.machine
+        engine, store = self.engine, self.engine.store
         if self._pass is None:
             self._pass = _PASSES.get(engine.world) or _Pass(engine.world)
             self._pass.parts.append(self)
             self.task = self._pass.task
-            self.session, machine.in_backward = Session(engine), True
+            self.call_scope, store.in_backward = CallScope(engine), True
         if not self.reduces:
             # This rank's own path may lead to no parameter, where another's does.
             self.reduces = reduces or (bool(engine.weights.trainable) and torch_private.backward_reaches_all_leaves())
             self._pass.span.collective |= engine.shards_weights or self.synchronizes()
 
     def synchronizes(self) -> bool:
-        machine = self.engine.machine
-        return self.reduces and not all(machine.stays_local(g.state.bucket.index) for g in machine.gradients())
+        store = self.engine.store
+        return self.reduces and not all(store.stays_local(g.state.bucket.index) for g in store.gradients())
 
     def end_failed_pass(self) -> None:
         """A GPU's autograd thread may get to it only after the caller has caught the error and moved on."""
@@ -53,16 +53,16 @@ class Backward:
             current.fail()
 
     def close(self) -> None:
-        machine = self.engine.machine
-        assert self.session is not None
-        self.session.close()
-        if machine.scaler is not None:
-            machine.scaler.was_used |= self.reduces
-        self.session, self._pass, self.reduces, machine.in_backward = None, None, False, False
-        if machine.fault is None:
-            with machine.guarded():
+        store = self.engine.store
+        assert self.call_scope is not None
+        self.call_scope.close()
+        if store.scaler is not None:
+            store.scaler.was_used |= self.reduces
+        self.call_scope, self._pass, self.reduces, store.in_backward = None, None, False, False
+        if store.fault is None:
+            with store.guarded():
                 self.engine.gatherer.release()
-                machine.show_gradients()
+                store.show_gradients()
 
     def run_accumulation_hooks(self) -> None:
         for master in self.engine.masters.values():
@@ -76,7 +76,7 @@ class _Pass:
 
     def __init__(self, world: World) -> None:
         self.world, self.task = world, torch_private.graph_task_id()
-        self.span = Span(world.agreement, End.BACKWARD, "backward", collective=False)
+        self.span = Span(world.sync, End.BACKWARD, "backward", collective=False)
         self.parts: list[Backward] = []
         self._ending = threading.RLock()
         if world.size > 1:
@@ -95,8 +95,8 @@ class _Pass:
         for part in self.parts:
             part.engine.outside.finish()
             if part.synchronizes():
-                with part.engine.machine.guarded():
-                    part.engine.machine.reduce_local_sums()
+                with part.engine.store.guarded():
+                    part.engine.store.reduce_local_sums()
         self._if_dropped.detach()
         reduced = [part for part in self.parts if part.reduces]
         with self.span.hold:
@@ -124,5 +124,5 @@ class _Pass:
                 self.span.leave()
             except BaseException as error:
                 for part in self.parts:
-                    part.engine.machine.stop(error)
+                    part.engine.store.stop(error)
                 raise

@@ -17,18 +17,18 @@ from zfx.capture.interception import Entry
 from zfx.capture.trees import Arguments
 from zfx.engine.autograd import Sweep
 from zfx.engine.comparison import LENIENCE, TOLERANCES, Choices, Landmark, Trail, deviation, typical_size
-from zfx.engine.compiled import Call, Compiled, Variant
+from zfx.engine.program_cache import Call, Compiled, Variant
 from zfx.engine.rehearsal import Rehearsal
 from zfx.engine.rerun import tensors_of
 from zfx.errors import OptionError, ZfxError
 from zfx.ir import ops
 from zfx.ir.graph import copy_graph, operands
 from zfx.ir.values import Phase
-from zfx.runtime.program import Program
-from zfx.runtime.world import World
+from zfx.runtime.comm.groups import World
+from zfx.runtime.executor import Program
 
 if TYPE_CHECKING:
-    from zfx.engine.session import Session
+    from zfx.engine.call_scope import CallScope
 
 logger = logging.getLogger("zfx")
 
@@ -52,8 +52,8 @@ class Check:
         self._finding: str | None = None
         self._watched: weakref.WeakKeyDictionary[Variant, Variant] = weakref.WeakKeyDictionary()
 
-    def is_due(self, session: "Session") -> bool:
-        trains = session.record.with_gradients or torch_private.in_backward()
+    def is_due(self, call_scope: "CallScope") -> bool:
+        trains = call_scope.record.with_gradients or torch_private.in_backward()
         self._has_trained |= trains
         return trains and self.step % self.interval == 0
 
@@ -68,20 +68,18 @@ class Check:
 
     def finish_step(self) -> None:
         """All ranks call it, perhaps several times for one step."""
-        reports = self.world.agreement.exchange((self._has_trained, self._finding), "optimizer.step()")
+        reports = self.world.sync.exchange((self._has_trained, self._finding), "optimizer.step()")
         self.step += any(has_trained for has_trained, _ in reports)
         self._has_trained, self._finding = False, None
         for _, finding in reports:
             if finding is not None:
                 raise ZfxError(finding)
 
-    def watched(self, variant: Variant, machine: Any) -> Variant:
+    def watched(self, variant: Variant, store: Any) -> Variant:
         """The same graph, lowered so that the running call sees each value."""
         if variant not in self._watched:
             twin = self._watched[variant] = copy.copy(variant)
-            twin.program = functools.cache(
-                functools.partial(Program, variant.graph, machine=machine, watcher=self._see)
-            )
+            twin.program = functools.cache(functools.partial(Program, variant.graph, store=store, watcher=self._see))
         return self._watched[variant]
 
     def _see(self, node: Node, value: Any, *inputs: Any) -> None:
@@ -93,12 +91,12 @@ class CheckedCall(Call):
     """The eager run comes first in each phase, and gets the real inputs, random state and incoming gradients."""
 
     def __init__(
-        self, compiled: Compiled, session: "Session", sizes: dict[str, int], entry: Entry, arguments: Arguments
+        self, compiled: Compiled, call_scope: "CallScope", sizes: dict[str, int], entry: Entry, arguments: Arguments
     ) -> None:
-        super().__init__(compiled, session, sizes, entry.name)
-        assert session.engine.check is not None
-        self.check, self.region = session.engine.check, entry.name
-        self.eager = Rehearsal(session.engine, entry, arguments, compiled.trace)
+        super().__init__(compiled, call_scope, sizes, entry.name)
+        assert call_scope.engine.check is not None
+        self.check, self.region = call_scope.engine.check, entry.name
+        self.eager = Rehearsal(call_scope.engine, entry, arguments, compiled.trace)
         dtypes = self.eager.dtypes | {output.dtype for output in self.eager.outputs}
         self._rounding = max(TOLERANCES.get(dtype, 0.0) for dtype in dtypes) or TOLERANCES[torch.float32]
         self.tolerance = self._rounding
@@ -182,7 +180,7 @@ class CheckedCall(Call):
             self._trail.add(given)
         self.check.running = self
         try:
-            return super()._run(self.check.watched(variant, self.compiled.machine), phase, values, *others, **options)
+            return super()._run(self.check.watched(variant, self.compiled.store), phase, values, *others, **options)
         finally:
             self.check.running = None
 

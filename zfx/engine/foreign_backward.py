@@ -8,7 +8,7 @@ from torch.autograd.function import BackwardCFunction
 
 from zfx import torch_private
 from zfx.capture.trees import map_tensors
-from zfx.runtime.on_demand import LazyWeight, Place, Scope
+from zfx.engine.lazy_weights import LazyWeight, Place, Scope
 
 
 def hold_weights_in_backward(result: Any, scope: Scope) -> None:

@@ -8,12 +8,12 @@ from torch.utils.hooks import RemovableHandle
 
 from zfx import torch_private
 from zfx.engine.autograd import anchor, will_accumulate
+from zfx.engine.lazy_weights import LazyWeight, Place
 from zfx.errors import ZfxError
-from zfx.runtime.masters import user_attributes
-from zfx.runtime.on_demand import LazyWeight, Place
+from zfx.parameters.sharded import user_attributes
 
 if TYPE_CHECKING:
-    from zfx.engine.engine import Engine
+    from zfx.engine.compiled_model import Engine
 
 
 class LentParameter(LazyWeight):
@@ -85,15 +85,15 @@ class LentParameter(LazyWeight):
             return self
         engine, place = self.zfx_master.zfx_engine, self.zfx_place
         self.zfx_master.requires_grad_(requires_grad)
-        if engine.session is not None:
-            engine.session.changed_what_trains = True
+        if engine.call_scope is not None:
+            engine.call_scope.changed_what_trains = True
         with torch.enable_grad(), torch_private.without_torch_function(), torch_private.keeping_versions((self,)):
             if not requires_grad:
                 self.zfx_frozen_from = self.alias()
                 self.detach_()
                 return self
             if "zfx_frozen_from" not in vars(self):
-                if engine.machine.states[place.bucket].gradient is None:
+                if engine.store.states[place.bucket].gradient is None:
                     engine.follow_requires_grad()
                 self.zfx_frozen_from = lend_bucket(engine, place.bucket)[place.slot]
             return _Attach.apply(self, self.zfx_frozen_from)
@@ -107,17 +107,19 @@ class LentParameter(LazyWeight):
 
 def _grad(outputs: Any, inputs: Any, **options: Any) -> tuple[torch.Tensor | None, ...]:
     """A region that gathers its own weights has no edge to the lent ones, so it is asked for its term."""
-    sessions = {id(x): x.zfx_master.zfx_engine.session for x in inputs if isinstance(x, LentParameter)}
-    apart = {id(x): (s, x.zfx_place.name) for x in inputs if (s := sessions.get(id(x))) and x.zfx_place.name in s.owned}
+    call_scopes = {id(x): x.zfx_master.zfx_engine.call_scope for x in inputs if isinstance(x, LentParameter)}
+    apart = {
+        id(x): (s, x.zfx_place.name) for x in inputs if (s := call_scopes.get(id(x))) and x.zfx_place.name in s.owned
+    }
     if not apart:
         return torch.autograd.grad(outputs, inputs, **options)
-    for session, name in apart.values():
-        session.asked[name] = None
+    for call_scope, name in apart.values():
+        call_scope.asked[name] = None
     try:
         lenient: dict[str, Any] = options | {"allow_unused": True, "materialize_grads": False}
         *found, _ = torch.autograd.grad(outputs, (*inputs, anchor()), **lenient)
     finally:
-        terms = {key: session.asked.pop(name) for key, (session, name) in apart.items()}
+        terms = {key: call_scope.asked.pop(name) for key, (call_scope, name) in apart.items()}
     totals = [add(gradient, terms.get(id(x))) for x, gradient in zip(inputs, found, strict=True)]
     if options.get("materialize_grads"):
         return tuple(torch.zeros_like(x) if total is None else total for x, total in zip(inputs, totals, strict=True))
@@ -177,7 +179,7 @@ def lend_bucket(engine: "Engine", bucket: int) -> tuple[LentParameter, ...]:
         torch.enable_grad(),
         torch_private.without_torch_function(),
     ):
-        return _Lend.apply(engine, bucket, *engine.machine.states[bucket].parameters)
+        return _Lend.apply(engine, bucket, *engine.store.states[bucket].parameters)
 
 
 class _Lend(torch.autograd.Function):
@@ -185,7 +187,7 @@ class _Lend(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, engine: "Engine", bucket: int, *masters: torch.Tensor) -> tuple[LentParameter, ...]:
-        state = engine.machine.states[bucket]
+        state = engine.store.states[bucket]
         ctx.engine, ctx.bucket = engine, bucket
         ctx.set_materialize_grads(False)
         weights = [
@@ -210,7 +212,7 @@ class _Lend(torch.autograd.Function):
 
 
 def begin_backward(engine: "Engine", reduces: bool) -> None:
-    if reduces and engine.session is not None and engine.machine.scaler is not None:
+    if reduces and engine.call_scope is not None and engine.store.scaler is not None:
         raise ZfxError(
             "In fp16 the loss is scaled as it leaves the model, so forward can't call backward() itself. "
             "Return the loss and call backward() on it outside, or use bf16."
@@ -221,10 +223,10 @@ def begin_backward(engine: "Engine", reduces: bool) -> None:
 
 def reduce_whole(engine: "Engine", bucket: int, gradients: Mapping[int, torch.Tensor]) -> None:
     """Runs the parameters' hooks on this rank's gradients, which come by slot, and starts their reduction."""
-    machine = engine.machine
-    state = machine.states[bucket]
+    store = engine.store
+    state = store.states[bucket]
     begin_backward(engine, reduces=True)
-    partial = machine.new_whole(bucket)
+    partial = store.new_whole(bucket)
     for index, slot in enumerate(state.bucket.slots):
         place = slot.view(partial.tensor)
         if index not in gradients:
@@ -235,5 +237,5 @@ def reduce_whole(engine: "Engine", bucket: int, gradients: Mapping[int, torch.Te
             changed = hook(gradient)
             gradient = gradient if changed is None else changed
         place.copy_(gradient)
-    with machine.guarded():
-        machine.reduce_now(bucket, partial, set(gradients))
+    with store.guarded():
+        store.reduce_now(bucket, partial, set(gradients))

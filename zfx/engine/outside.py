@@ -14,15 +14,15 @@ from torch.distributed.tensor import DTensor
 
 from zfx import torch_private
 from zfx.engine.autograd import will_accumulate
+from zfx.engine.lazy_weights import BUCKETS_KEPT, Gatherer, LazyWeight, Place
 from zfx.errors import ZfxError
-from zfx.ir.dtypes import PRODUCT_FUNCTIONS
-from zfx.runtime import mirrors, op_names
+from zfx.ir.dtypes import MATMUL_FUNCTIONS
+from zfx.parameters import mirrors, op_names
+from zfx.parameters.sharded import Master
 from zfx.runtime.machine import Machine
-from zfx.runtime.masters import Master
-from zfx.runtime.on_demand import BUCKETS_KEPT, Gatherer, LazyWeight, Place
 
 if TYPE_CHECKING:
-    from zfx.engine.engine import Engine
+    from zfx.engine.compiled_model import Engine
 
 BUCKETS_WAITING = 3
 KEEP_THE_SHARD = op_names.COPIES | op_names.FILLS | op_names.ALIASES | op_names.FACTORIES | op_names.RANDOM_FACTORIES
@@ -30,8 +30,8 @@ KEEP_THE_SHARD = op_names.COPIES | op_names.FILLS | op_names.ALIASES | op_names.
 
 class Outside:
     def __init__(self, engine: "Engine") -> None:
-        self.engine, self.machine = engine, engine.machine
-        self._gatherer = _Gatherer(engine.machine, lambda: engine.backward.begin(False))
+        self.engine, self.store = engine, engine.store
+        self._gatherer = _Gatherer(engine.store, lambda: engine.backward.begin(False))
         self._waiting: dict[int, dict[int, torch.Tensor]] = {}
         self._scaled: set[int] = set()
         """The masters that a Function took within the model, where gradients carry the loss scale."""
@@ -43,8 +43,8 @@ class Outside:
         """What an op gets in the place of this model's masters and of other operands, by their ids."""
         engine = self.engine
         lent = {id(master): engine.interception.handler.lend(master) for master in masters}
-        in_function = engine.session is None and torch_private.in_custom_function()
-        if engine.session is not None and self.machine.scaler is not None and torch_private.in_custom_function():
+        in_function = engine.call_scope is None and torch_private.in_custom_function()
+        if engine.call_scope is not None and self.store.scaler is not None and torch_private.in_custom_function():
             self._scaled.update(lent)
         if not (in_function and torch_private.in_backward()):
             masters = [master for master in masters if lent[id(master)] is master]
@@ -52,20 +52,20 @@ class Outside:
         if not masters or any(isinstance(t, Master) for t in op_names.written_by(name, args, kwargs)):
             return lent
         plain = [tensor for tensor in tensors if not isinstance(tensor, Master | DTensor)]
-        is_product = name.strip("_") in PRODUCT_FUNCTIONS and bool(plain)
-        if not in_function and not _is_computation(func, name, tensors, is_product) and not _lowers(func, args, kwargs):
+        is_matmul = name.strip("_") in MATMUL_FUNCTIONS and bool(plain)
+        if not in_function and not _is_computation(func, name, tensors, is_matmul) and not _lowers(func, args, kwargs):
             return lent
         for master in masters:
             working = self._state(master).bucket.dtype
             # With fp16 the model's results, and so the loss, are in fp32.
-            lowers = (in_function or is_product) and working is not torch.float16
+            lowers = (in_function or is_matmul) and working is not torch.float16
             lowers |= any(tensor.dtype is working for tensor in plain) and name not in op_names.TO_PYTHON
             dtype = working if lowers else master.dtype
             if isinstance(master, DTensor) or dtype is not master.dtype:
                 lent[id(master)] = self._lend(master, dtype)
             else:
                 lent[id(master)] = master
-            for tensor in plain if is_product else ():
+            for tensor in plain if is_matmul else ():
                 if tensor.is_floating_point() and engine.options.working_dtype(tensor.dtype) is working:
                     lent[id(tensor)] = tensor.to(engine.device, dtype)
         return lent
@@ -78,7 +78,7 @@ class Outside:
     def _lend(self, master: Any, dtype: torch.dtype) -> torch.Tensor:
         state, index = master.zfx_home
         if not state.is_current(index):
-            self.machine.refresh_all([state.bucket.index])
+            self.store.refresh_all([state.bucket.index])
         place = Place(self._gatherer, state.bucket.index, index, state.generation, state.weight_shapes[index])
         if dtype is state.bucket.dtype:
             weight = LazyWeight.at(place)
@@ -90,7 +90,7 @@ class Outside:
 
     def catch(self, master: Any, gradient: torch.Tensor) -> None:
         """Takes what has reached the parameter itself."""
-        scaler = self.machine.scaler
+        scaler = self.store.scaler
         self.receive(master, gradient * scaler.inverse[0] if scaler and id(master) in self._scaled else gradient)
 
     @torch_private.without_dynamo
@@ -133,18 +133,18 @@ class Outside:
         self._scaled.clear()
 
     def _reduce(self, bucket: int) -> None:
-        machine, sums = self.machine, self._waiting.pop(bucket)
+        store, sums = self.store, self._waiting.pop(bucket)
         self.engine.backward.begin(reduces=True)
-        partial = machine.new_whole(bucket)
+        partial = store.new_whole(bucket)
         partial.tensor.zero_()
         for index, gradient in sums.items():
-            scaled = gradient if machine.scaler is None else gradient.float() * machine.scaler.scale
-            machine.states[bucket].bucket.slots[index].view(partial.tensor).copy_(scaled)
-        with machine.guarded():
-            machine.reduce_now(bucket, partial, set(sums))
+            scaled = gradient if store.scaler is None else gradient.float() * store.scaler.scale
+            store.states[bucket].bucket.slots[index].view(partial.tensor).copy_(scaled)
+        with store.guarded():
+            store.reduce_now(bucket, partial, set(sums))
 
 
-def _is_computation(func: Any, name: str, tensors: list[Any], is_product: bool) -> bool:
+def _is_computation(func: Any, name: str, tensors: list[Any], is_matmul: bool) -> bool:
     """Whether the op may be part of a loss. Any other read is for `runtime.edits`."""
     if op_names.ignores_values(func, name) or op_names.is_collective(func):
         return False
@@ -152,7 +152,7 @@ def _is_computation(func: Any, name: str, tensors: list[Any], is_product: bool) 
         return False
     if name.endswith("_as") and not isinstance(tensors[0], Master):
         return False
-    return is_product or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
+    return is_matmul or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
 
 
 def _lowers(func: Any, args: tuple, kwargs: dict[str, Any]) -> bool:
@@ -179,14 +179,14 @@ def _whole_gradient(gradient: torch.Tensor) -> torch.Tensor:
 class _Gatherer(Gatherer):
     """No call's end releases what it holds, so it notices by itself when that is out of date."""
 
-    def __init__(self, machine: Machine, begin_backward: Callable[[], None]) -> None:
-        super().__init__(machine, False, begin_backward)
+    def __init__(self, store: Machine, begin_backward: Callable[[], None]) -> None:
+        super().__init__(store, False, begin_backward)
         self._generations: dict[int, tuple[Any, int]] = {}
         self.widened: collections.deque[torch.Tensor] = collections.deque(maxlen=BUCKETS_KEPT)
         """A kernel may have only their addresses."""
 
     def whole(self, bucket: int) -> torch.Tensor:
-        state = self.machine.states[bucket]
+        state = self.store.states[bucket]
         now = state, state.generation
         if self._generations.get(bucket, now) != now:
             self.release()
@@ -205,7 +205,7 @@ class _Widened(LazyWeight):
     def resolve(self) -> torch.Tensor:
         self._check_unchanged()
         place, like = self.zfx_place, self.zfx_place.like
-        state = place.gatherer.machine.states[place.bucket]
+        state = place.gatherer.store.states[place.bucket]
         master = state.parameters[place.slot]
         with torch_private.without_torch_function():
             values = state.bucket.slots[place.slot].view(place.gatherer.read(place)).to(like.dtype)

@@ -13,14 +13,14 @@ from zfx import torch_private
 from zfx.ir.layout import Bucket
 from zfx.ir.setting import Setting
 from zfx.ir.values import Tier, Value
+from zfx.parameters.mirrors import notes
+from zfx.parameters.references import take_over
+from zfx.parameters.sharded import distribute_like
 from zfx.pipeline import state_for
-from zfx.runtime.disk import DiskFolder
-from zfx.runtime.host_memory import require_host_memory
-from zfx.runtime.masters import distribute_like
-from zfx.runtime.mirrors import notes
-from zfx.runtime.references import take_over
-from zfx.runtime.state import BucketState, Storage
-from zfx.runtime.world import World
+from zfx.runtime.comm.groups import World
+from zfx.runtime.memory.bucket_store import BucketState, Storage
+from zfx.runtime.memory.disk import DiskFolder
+from zfx.runtime.memory.host import require_host_memory
 
 
 def allocate_states(
@@ -40,8 +40,8 @@ def allocate_states(
     def growth(bucket: Bucket, tier: Tier) -> int:
         return _bytes_in(types[bucket.index], tier) - _bytes_in(before.get(bucket.index, {}), tier)
 
-    world.agreement.together("placing the model's state")
-    neighbours = world.agreement.exchange(socket.gethostname(), "zfx.compile").count(socket.gethostname())
+    world.sync.together("placing the model's state")
+    neighbours = world.sync.exchange(socket.gethostname(), "zfx.compile").count(socket.gethostname())
     on_host, on_disk = (sum(growth(bucket, tier) for bucket in new) * neighbours for tier in (Tier.CPU, Tier.NVME))
     with world.all_or_none("placing the model's state"):
         if on_host > 0:
@@ -70,7 +70,7 @@ def adopt_parameters(model: torch.nn.Module, states: list[BucketState], world: W
     originals = dict(model.named_parameters())
     homes = _homes(model)
     own = {name for name, original in originals.items() if original.grad is not None}
-    with_gradients = set().union(*world.agreement.exchange(own, "zfx.compile"))
+    with_gradients = set().union(*world.sync.exchange(own, "zfx.compile"))
     for state in states:
         for slot, master in zip(state.bucket.slots, state.parameters, strict=True):
             original = originals.pop(slot.name)

@@ -15,12 +15,12 @@ from zfx.capture.interception import Entry, Untouched
 from zfx.capture.trace import Trace
 from zfx.capture.trees import Arguments, map_tensors
 from zfx.engine.comparison import Choices, Landmark, chooses
+from zfx.engine.lazy_weights import LazyWeight
 from zfx.engine.lending import add, lend_bucket, node_of
 from zfx.engine.rerun import tensors_of
-from zfx.runtime.on_demand import LazyWeight
 
 if TYPE_CHECKING:
-    from zfx.engine.engine import Engine
+    from zfx.engine.compiled_model import Engine
 
 
 class Rehearsal(Untouched):

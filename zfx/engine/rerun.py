@@ -12,22 +12,22 @@ from zfx.capture.trace import Trace
 from zfx.capture.trees import Arguments, map_tensors
 from zfx.engine.lending import LentParameter
 from zfx.errors import ZfxError
-from zfx.ir.dtypes import PRODUCT_FUNCTIONS, lower_operands
+from zfx.ir.dtypes import MATMUL_FUNCTIONS, lower_operands
 from zfx.runtime.randomness import random_state, replay
 
 if TYPE_CHECKING:
-    from zfx.engine.engine import Engine
+    from zfx.engine.compiled_model import Engine
 
 
 def no_double_backward(where: str, cause: str, remedy: str) -> ZfxError:
     return ZfxError(f"The double backward (create_graph=True) {where} runs its forward again, but {cause}. {remedy}")
 
 
-class LowerProducts(torch.overrides.TorchFunctionMode):
-    """Eager code that stands in for a graph runs a product of mixed operands in 16 bits, as the graph does."""
+class LowerMatmuls(torch.overrides.TorchFunctionMode):
+    """Eager code that stands in for a graph runs a matmul of mixed operands in 16 bits, as the graph does."""
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:
-        if getattr(func, "__name__", "").strip("_") in PRODUCT_FUNCTIONS:
+        if getattr(func, "__name__", "").strip("_") in MATMUL_FUNCTIONS:
             args = lower_operands(args, torch.Tensor.to)
         return func(*args, **(kwargs or {}))
 
@@ -68,12 +68,12 @@ class Rerun:
     def _forward(self, call: Any, weights: dict[str, LentParameter]) -> Any:
         buffers = tuple(buffer for buffer, _ in self._buffers)
         latest = [buffer.clone() for buffer in buffers]
-        with torch_private.keeping_versions(buffers), self.engine.backward.session.rerunning(weights) as session:  # type: ignore[union-attr]
+        with torch_private.keeping_versions(buffers), self.engine.backward.call_scope.rerunning(weights) as call_scope:  # type: ignore[union-attr]
             try:
                 for buffer, earlier in self._buffers:
                     buffer.data.copy_(earlier)
-                with LowerProducts():
-                    return replay(self._random, session.run, self.entry, *call)
+                with LowerMatmuls():
+                    return replay(self._random, call_scope.run, self.entry, *call)
             finally:
                 for buffer, value in zip(buffers, latest, strict=True):
                     buffer.data.copy_(value)

@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor
 
 from zfx import torch_private
 from zfx.errors import ZfxError
-from zfx.runtime.masters import Master
+from zfx.parameters.sharded import Master
 
 
 class Structure:

@@ -12,12 +12,12 @@ import torch
 
 from zfx import torch_private
 from zfx.errors import OptionError
-from zfx.runtime import mirrors
-from zfx.runtime.whole import gather_whole
-from zfx.runtime.world import World
+from zfx.parameters import mirrors
+from zfx.parameters.full_tensor import gather_whole
+from zfx.runtime.comm.groups import World
 
 if TYPE_CHECKING:
-    from zfx.engine.engine import Engine
+    from zfx.engine.compiled_model import Engine
 
 
 class Place(NamedTuple):
@@ -68,7 +68,7 @@ def find_ties(model: torch.nn.Module, world: World) -> list[Group]:
                 runs.append({})
             runs[-1][name], stop = place, max(stop, place.stop)
     found = [run for run in runs if len(run) > 1 and _overlaps(list(run.values()))]
-    groups, parameters = world.agreement.exchange(found, "zfx.compile")[0], dict(model.named_parameters())
+    groups, parameters = world.sync.exchange(found, "zfx.compile")[0], dict(model.named_parameters())
     for group in groups:
         trained = [name for name in group if name in parameters and parameters[name].requires_grad]
         if trained and (buffers := sorted(group.keys() - parameters.keys())):
@@ -115,7 +115,7 @@ class Ties:
             for name, new in self._read(group).items():
                 shared[name] += new - old[name]
             self._write(shared)
-        self.engine.machine.refresh_edited()
+        self.engine.store.refresh_edited()
 
     def _read(self, group: Group) -> dict[str, torch.Tensor]:
         """Own rows if all lie alike, and otherwise whole tensors. The most precise come last."""
@@ -126,7 +126,7 @@ class Ties:
             if _is_aligned(group):
                 world.device.join()
                 return {name: _rows(master).to(self.engine.device, copy=True) for name, master in masters.items()}
-            world.agreement.together(f"updating {', '.join(group)}, which share memory")
+            world.sync.together(f"updating {', '.join(group)}, which share memory")
             return {name: gather_whole(master, world) for name, master in masters.items()}
 
     def _shared(self, group: Group, values: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:

@@ -7,11 +7,11 @@ import torch
 
 from zfx import torch_private
 from zfx.errors import ZfxError
-from zfx.runtime.masters import distribute_like
-from zfx.runtime.whole import gather_whole, is_sharded
+from zfx.parameters.full_tensor import gather_whole, is_sharded
+from zfx.parameters.sharded import distribute_like
 
 if TYPE_CHECKING:
-    from zfx.engine.engine import Engine
+    from zfx.engine.compiled_model import Engine
 
 
 class WholeGradients:
@@ -25,14 +25,14 @@ class WholeGradients:
         engine = self.engine
         shard = engine.masters[name].grad
         if shard is not None and name not in self._copies:
-            gradient = engine.machine.states[engine.layout.places[name][0].index].gradient
+            gradient = engine.store.states[engine.layout.places[name][0].index].gradient
             if gradient is not None and gradient.holds_local_sums and is_sharded(shard):
                 raise ZfxError(
                     f"The model reads {name}.grad after a backward under no_sync(), when it is not yet summed over "
                     "ranks. Leave out no_sync(), or read the gradient outside forward, after the last backward."
                 )
             if is_sharded(shard):
-                engine.machine.agreement.together(f"the read of {name}.grad in forward")
+                engine.store.sync.together(f"the read of {name}.grad in forward")
             with torch.inference_mode(False), torch.no_grad():
                 whole = gather_whole(shard, engine.world).to(engine.layout.places[name][0].dtype)
                 self._copies[name] = (whole, self._rows(whole, name).clone())

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 
 LOW = (torch.bfloat16, torch.float16)
-PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot", "vdot", "convolution", "convolution_backward"}
-PRODUCT_FUNCTIONS = PRODUCTS | {"linear", "matmul", "rmatmul", "einsum"}
-PRODUCT_FUNCTIONS |= {f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)}
+MATMULS = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot", "vdot", "convolution", "convolution_backward"}
+MATMUL_FUNCTIONS = MATMULS | {"linear", "matmul", "rmatmul", "einsum"}
+MATMUL_FUNCTIONS |= {f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)}
+PRODUCTS, PRODUCT_FUNCTIONS = MATMULS, MATMUL_FUNCTIONS  # their released names
 NORMS = {"native_batch_norm", "native_layer_norm", "native_group_norm", "_fused_rms_norm", "_prelu_kernel"}
 NORMS |= {f"{name}_backward" for name in NORMS}
 
@@ -27,9 +28,9 @@ def lower_operands(args: tuple, convert: Convert) -> tuple:
 
 
 def reconcile(op: Any, args: tuple, convert: Convert) -> tuple:
-    """Products run in the 16-bit type. Norms raise their weights to fp32, and leave statistics alone."""
+    """Matmuls run in the 16-bit type. Norms raise their weights to fp32, and leave statistics alone."""
     name = op.overloadpacket.__name__
-    if name in PRODUCTS:
+    if name in MATMULS:
         return lower_operands(args, convert)
     low = _low_beside_fp32(args) if name in NORMS else None
     if low is None:

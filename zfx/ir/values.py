@@ -38,6 +38,17 @@ class Tier(StrEnum):
     NVME = "nvme"
 
 
+class StreamName(StrEnum):
+    COMPUTE = "compute"
+    GATHER = "gather"
+    REDUCE = "reduce"
+    TO_DEVICE = "to_device"
+    TO_HOST = "to_host"
+    HOST = "host"
+    READ = "read"
+    WRITE = "write"
+
+
 @dataclass(frozen=True, slots=True)
 class Value:
     shape: tuple[int, ...]

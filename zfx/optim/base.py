@@ -9,16 +9,16 @@ from typing import Any
 import torch
 
 from zfx import torch_private
-from zfx.engine.engine import Engine
+from zfx.engine.compiled_model import Engine
 from zfx.errors import OptionError
 from zfx.optim.moments import Moments, steps_taken
 from zfx.optim.rebind import follow_compile, outside_parameters
-from zfx.runtime.buffers import Buffer
+from zfx.parameters.pickling import refuse_other_rows
+from zfx.parameters.sharded import Master
 from zfx.runtime.interrupts import Hold
 from zfx.runtime.kernels import AdamRule, SgdRule, Table, kernels_for
-from zfx.runtime.masters import Master
-from zfx.runtime.pickling import refuse_other_rows
-from zfx.runtime.step import Step, measure
+from zfx.runtime.memory.buffers import Buffer
+from zfx.runtime.optimizer_step import Step, measure
 
 
 class GraphOptimizer(torch.optim.Optimizer):
@@ -116,10 +116,10 @@ class GraphOptimizer(torch.optim.Optimizer):
             members = {e: self._moments_of(e).members(self.state, own, rules) for e, own in compiled.items()}
         except BaseException as error:  # The others have their moments, and are in the update already.
             for engine in compiled:
-                engine.world.agreement.give_up(error)
+                engine.world.sync.give_up(error)
             raise
         # One norm spans everything, so each model's update needs the squares of all the others.
-        squares = {e: measure(e.machine, members[e])[0] for e in compiled} if len(compiled) > 1 else {}
+        squares = {e: measure(e.store, members[e])[0] for e in compiled} if len(compiled) > 1 else {}
         outside = [parameter.grad.float().square().sum() for _, parameter in plain]
 
         control = None
@@ -127,7 +127,7 @@ class GraphOptimizer(torch.optim.Optimizer):
             others = [square for other, square in squares.items() if other is not engine] + outside
             moments = self._moments_of(engine)
             step = Step(
-                engine.machine,
+                engine.store,
                 members[engine],
                 rules,
                 _rates(self.param_groups, engine.device),

@@ -13,14 +13,14 @@ from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from zfx import torch_private
-from zfx.engine.engine import Engine
+from zfx.engine.compiled_model import Engine
 from zfx.errors import ZfxError
 from zfx.optim.base import GraphOptimizer
 from zfx.optim.rebind import follow_compile, follow_load, is_elementwise, outside_parameters
+from zfx.parameters.full_tensor import gather_whole
+from zfx.parameters.sharded import Master, distribute_like
 from zfx.runtime.interrupts import Hold
-from zfx.runtime.masters import Master, distribute_like
-from zfx.runtime.step import measure
-from zfx.runtime.whole import gather_whole
+from zfx.runtime.optimizer_step import measure
 
 _UNDER_WAY: "weakref.WeakKeyDictionary[torch.optim.Optimizer, contextlib.ExitStack]" = weakref.WeakKeyDictionary()
 
@@ -57,7 +57,7 @@ def _before_step(optimizer: torch.optim.Optimizer, args: tuple, kwargs: dict[str
     if masters[0].zfx_engine.world.size > 1 and any(p.grad is not None for p in plain):
         raise outside_parameters()
     if isinstance(optimizer, torch.optim.LBFGS):
-        if any(isinstance(master, DTensor) or master.zfx_engine.machine.scaler for master in masters):
+        if any(isinstance(master, DTensor) or master.zfx_engine.store.scaler for master in masters):
             raise ZfxError(
                 "LBFGS runs the model inside its step, which needs one rank and no fp16: use another optimizer."
             )
@@ -99,9 +99,9 @@ def _prepare(optimizer: torch.optim.Optimizer, masters: list[Any], stack: contex
         names = (engine.weights.names[id(master)] for master in trained if master.zfx_engine is engine)
         buckets = sorted({engine.layout.places[name][0].index for name in names})
         for bucket in buckets:
-            engine.machine.await_weights(bucket)
-        stack.enter_context(engine.machine.updating())
-        stack.callback(engine.machine.refresh_all, buckets)
+            engine.store.await_weights(bucket)
+        stack.enter_context(engine.store.updating())
+        stack.callback(engine.store.refresh_all, buckets)
         stack.callback(_count_moments, optimizer, engine, trained)
     # Whole weights are derived after the step, so its ops needn't keep them up to date.
     torch.autograd.graph.increment_version(trained)
@@ -123,11 +123,11 @@ def _count_moments(optimizer: torch.optim.Optimizer, engine: Engine, masters: li
 
 
 def _overflowed(engine: Engine) -> bool:
-    machine = engine.machine
-    if machine.scaler is None:
+    store = engine.store
+    if store.scaler is None:
         return False
-    overflowed = measure(machine, {})[1]
-    machine.scaler.adjust(overflowed)
+    overflowed = measure(store, {})[1]
+    store.scaler.adjust(overflowed)
     return bool(overflowed)
 
 

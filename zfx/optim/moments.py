@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from zfx import torch_private
-from zfx.engine.engine import Engine
-from zfx.runtime.buffers import Buffer
+from zfx.engine.compiled_model import Engine
+from zfx.parameters.sharded import distribute_like
 from zfx.runtime.kernels import AdamRule, SgdRule
-from zfx.runtime.masters import distribute_like
-from zfx.runtime.state import BucketState
-from zfx.runtime.step import Members
+from zfx.runtime.memory.bucket_store import BucketState
+from zfx.runtime.memory.buffers import Buffer
+from zfx.runtime.optimizer_step import Members
 
 
 def steps_taken(entry: dict[str, Any], names: Sequence[str]) -> Any:
@@ -38,7 +38,7 @@ class Moments:
         self._members: Members = {}
 
     def buffer(self, bucket: int, number: int) -> Buffer:
-        state = self.engine.machine.states[bucket]
+        state = self.engine.store.states[bucket]
         if self._buffers.get((bucket, number), (None,))[0] is not state:
             self._buffers[bucket, number] = (
                 state,
@@ -69,7 +69,7 @@ class Moments:
     def bind(self, state: Any, parameter: torch.Tensor, count: int) -> None:
         """Takes in whatever was loaded into, assigned to or cleared from `state[parameter]`."""
         bucket, index = self._places[id(parameter)]
-        home, entry = self.engine.machine.states[bucket], state[parameter]
+        home, entry = self.engine.store.states[bucket], state[parameter]
         bound_home, bound = self._entries.get(id(parameter), (None, {}))
         if bound_home is home and len(bound) == count + 1 and all(entry.get(k) is view for k, view in bound.items()):
             return

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from zfx.ir.graph import info, tensors_in
 from zfx.ir.skeleton import declared_state
 from zfx.ir.values import Tier
+from zfx.planning.simulate.memory import STATE_KINDS, Kind
 from zfx.report.step import Step
-from zfx.simulate.memory import STATE_KINDS, Kind
 
 INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 

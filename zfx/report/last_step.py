@@ -5,8 +5,8 @@ from collections import Counter
 import torch
 from torch.fx import Graph
 
-from zfx.engine.engine import Engine
-from zfx.engine.session import EagerRead, Record, RegionRun
+from zfx.engine.call_scope import EagerRead, Record, RegionRun
+from zfx.engine.compiled_model import Engine
 from zfx.errors import ZfxError
 from zfx.ir import ops
 from zfx.ir.graph import find, info, operands

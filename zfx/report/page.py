@@ -8,6 +8,8 @@ from typing import Any
 
 from zfx.ir import ops
 from zfx.ir.graph import info
+from zfx.planning.simulate import Kind
+from zfx.planning.simulate.work import bytes_moved
 from zfx.report.listing import Line, changes, short_op_name
 from zfx.report.step import Step
 from zfx.report.summary import (
@@ -21,8 +23,6 @@ from zfx.report.summary import (
     size,
     traffic_table,
 )
-from zfx.simulate import Kind
-from zfx.simulate.work import bytes_moved
 
 MARKS = " -+"
 

@@ -5,10 +5,10 @@ from typing import Any
 
 from zfx.ir import ops
 from zfx.ir.graph import info
+from zfx.planning.simulate.work import bytes_moved
 from zfx.report.listing import short_op_name
 from zfx.report.step import Step
 from zfx.report.summary import describe
-from zfx.simulate.work import bytes_moved
 
 NANOSECONDS = 1e9
 

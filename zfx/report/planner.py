@@ -7,18 +7,18 @@ from typing import Any
 
 import torch
 
-from zfx.budget import choose
 from zfx.capture.interception import Interception
 from zfx.errors import OptionError
 from zfx.ir.layout import Parameter, describe_parameters, plan_layout
 from zfx.ir.setting import Setting, Strategy
 from zfx.options import Options
 from zfx.pipeline import passes_for, rewrite
+from zfx.planning.budget import choose
+from zfx.planning.simulate.profiles import cost_model
 from zfx.report.dry_run import DryRun
 from zfx.report.report import Report
 from zfx.report.step import Step
 from zfx.report.stitch import Region, causes, stitch
-from zfx.simulate.profiles import cost_model
 
 Device = str | os.PathLike[str]
 MOMENTS = {"adamw": 2, "adam": 2, "amsgrad": 3, "sgd": 0, "sgd-momentum": 1}

@@ -10,7 +10,7 @@ from zfx.capture.untraceable import Opaque
 from zfx.ir.graph import with_sizes
 from zfx.ir.setting import Setting
 from zfx.pipeline import rewrite_steps
-from zfx.simulate import Simulation, simulate
+from zfx.planning.simulate import Simulation, simulate
 
 
 @dataclass(eq=False)

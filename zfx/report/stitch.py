@@ -13,7 +13,7 @@ from zfx.ir.graph import Cursor, find, info, operands, phase_of, value_of, with_
 from zfx.ir.setting import Setting
 from zfx.ir.skeleton import add_opaque_backward, add_opaque_forward, add_updates, empty_graph
 from zfx.ir.values import Info, Phase, Value
-from zfx.passes.prune import prune
+from zfx.passes.compute.prune import prune
 
 EAGER = "runs eagerly"
 

@@ -7,11 +7,10 @@ from collections.abc import Sequence
 from rich.filesize import decimal
 
 from zfx.capture.untraceable import Opaque
-from zfx.ir.values import Tier
+from zfx.ir.values import StreamName, Tier
+from zfx.planning.simulate import Kind, Simulation
 from zfx.report.largest import largest_at_peak
 from zfx.report.step import Step
-from zfx.runtime.streams import StreamName
-from zfx.simulate import Kind, Simulation
 
 WIDTH = 100
 LINES_OF_REMARKS = 12

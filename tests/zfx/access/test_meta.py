@@ -6,7 +6,7 @@ import zfx
 from tests.training import assert_same_weights, rank_and_size, seeded
 from tests.zfx.access.common import everywhere, run
 from zfx.errors import ZfxError
-from zfx.runtime import edits
+from zfx.parameters import in_place
 
 
 def layers():
@@ -77,7 +77,7 @@ def test_what_no_initialiser_sets_must_be_loaded(ranks, size):
 
 
 def count_whole_weights():
-    alive, most, gather = torch.utils.weak.WeakIdKeyDictionary(), [], edits.gather_whole
+    alive, most, gather = torch.utils.weak.WeakIdKeyDictionary(), [], in_place.gather_whole
 
     def counted(*args):
         alive[whole := gather(*args)] = True
@@ -85,7 +85,7 @@ def count_whole_weights():
         return whole
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(edits, "gather_whole", counted)
+        patch.setattr(in_place, "gather_whole", counted)
         zfx.compile(on_meta(layers), stage=3)
     return max(most)
 

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import zfx
 from tests.training import rank_and_size, seeded
 from tests.zfx.access.common import run
-from zfx.engine.engine import Engine
+from zfx.engine.compiled_model import Engine
 from zfx.options import LossScale
 
 
@@ -166,7 +166,7 @@ def count_rounds(stage):
     counts = []
     for layers in (2, 20):
         model = zfx.compile(nn.Sequential(*[nn.Linear(4, 4) for _ in range(layers)]), stage=stage)
-        agreement = Engine.of(model).world.agreement
+        agreement = Engine.of(model).world.sync
         before = agreement.rounds
         sum(p.pow(2).sum() for p in model.parameters()).backward()
         counts.append(agreement.rounds - before)

@@ -25,7 +25,7 @@ from tests.zfx.checkpoint.runs import build, nudge, state_of
 from zfx.checkpoint import CheckpointError, folder, saving, shards
 from zfx.cli import main
 from zfx.errors import CollectiveError
-from zfx.runtime.host_memory import HostMemoryError
+from zfx.runtime.memory.host import HostMemoryError
 
 CHANGES_THE_DISK = {"open", "write", "fsync", "mkdir", "rename", "replace", "unlink", "rmdir"}
 

@@ -19,7 +19,8 @@ from tests.ranks import fresh_ranks
 from tests.training import seeded
 from zfx.checkpoint import CheckpointError
 from zfx.errors import ZfxError
-from zfx.runtime import agreement, interrupts
+from zfx.runtime import interrupts
+from zfx.runtime.comm import rank_sync
 
 STEPS = 2
 
@@ -133,7 +134,7 @@ def signal_late(path, seconds):
     step(model, optimizer)
     before = state(model, optimizer)
     with handled_by(signal.default_int_handler), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(agreement, "SECONDS_OF_SKEW", 30 if seconds else 0.1)
+        patch.setattr(rank_sync, "SECONDS_OF_SKEW", 30 if seconds else 0.1)
         with contextlib.nullcontext() if seconds else pytest.raises(ZfxError, match=r"rank 0 is in zfx\.save"):
             if dist.get_rank() == 1:
                 if seconds:
@@ -172,7 +173,7 @@ def get_stuck(path, in_own_collective):
     """Rank 1 waits for rank 0 where no signal reaches it, or stays away while rank 0 waits."""
     model, optimizer = build()
     step(model, optimizer)
-    interrupts.SECONDS_UNTIL_STUCK = agreement.SECONDS_TO_MEET = 0.3
+    interrupts.SECONDS_UNTIL_STUCK = rank_sync.SECONDS_TO_MEET = 0.3
     start = time.monotonic()
     if dist.get_rank() == 1:
         dist.barrier()

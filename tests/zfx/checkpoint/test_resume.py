@@ -7,7 +7,7 @@ import torch
 import zfx
 from tests.training import rank_and_size
 from tests.zfx.checkpoint.runs import ADAMW, SGD, Noisy, assert_weights, build, plain_weights, train, train_and_save
-from zfx.engine.engine import Engine
+from zfx.engine.compiled_model import Engine
 from zfx.options import LossScale
 
 
@@ -16,7 +16,7 @@ def go_on(model, optimizer, schedule):
     for step in range(2, 5):
         losses += train(model, optimizer, [step])
         schedule.step()
-    scaler = Engine.of(model).machine.scaler
+    scaler = Engine.of(model).store.scaler
     return losses, random.random(), np.random.rand(), scaler and scaler.state_dict()
 
 

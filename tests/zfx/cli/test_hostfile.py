@@ -1,7 +1,7 @@
 import pytest
 
+from zfx.cli.launch.resources import read_hostfile
 from zfx.errors import OptionError
-from zfx.launch.resources import read_hostfile
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

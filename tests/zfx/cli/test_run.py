@@ -16,7 +16,7 @@ import torch
 from tests.ranks import CONTEXT
 from zfx.cli import main
 from zfx.cli import run as command
-from zfx.launch import agent
+from zfx.cli.launch import agent
 
 # Most scripts here leave torch out, since importing it is the slow part of starting a rank.
 PRELUDE = """

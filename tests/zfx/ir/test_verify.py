@@ -160,9 +160,9 @@ def use_after_discard(graph):
 
 @breaks(Rule.DISCARDED, "uses t.* after")
 def use_of_a_view_after_discard(graph):
-    product = first(graph, aten.mm.default)
-    product.prepend(first(graph, ops.discard))
-    return product
+    matmul = first(graph, aten.mm.default)
+    matmul.prepend(first(graph, ops.discard))
+    return matmul
 
 
 @breaks(Rule.DISCARDED, "out of the phase")
@@ -423,20 +423,20 @@ def added_after(node, target, *args):
 
 def test_types_of_plain_fx_nodes_are_inferred():
     graph, *_ = graph_after("trace", batches="symbolic")
-    product = first(graph, aten.mm.default)
-    half = added_after(product, aten._to_copy.default, product)
+    matmul = first(graph, aten.mm.default)
+    half = added_after(matmul, aten._to_copy.default, matmul)
     half.kwargs = {"dtype": torch.float16}
     rows = added_after(half, aten.sum.dim_IntList, half, [1], True)
     late = added_after(first(graph, ops.results), aten.neg.default, rows)
     infer_types(graph, "mine")
-    symbol = value_of(product).symbolic_shape[0]
+    symbol = value_of(matmul).symbolic_shape[0]
     assert [str(value_of(node)) for node in (half, rows)] == [f"float16[{symbol}, 4]", f"float16[{symbol}, 1]"]
     assert (rows.meta["zfx"].module, late.meta["zfx"].phase) == ("layers.0", Phase.BACKWARD)
 
 
 def test_a_node_that_cannot_be_typed_says_why():
     graph, *_ = graph_after("trace", Lambda(lambda self, x: (x @ self.a).sum()))
-    product = first(graph, aten.mm.default)
-    added_after(product, aten.mm.default, product, product)
+    matmul = first(graph, aten.mm.default)
+    added_after(matmul, aten.mm.default, matmul, matmul)
     with pytest.raises(VerificationError, match=r"The pass mine .* can't be typed \(.*\): add it with"):
         infer_types(graph, "mine")

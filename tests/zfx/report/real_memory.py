@@ -12,8 +12,8 @@ import torch.distributed as dist
 
 import zfx
 from tests.zfx.report.models import llama
-from zfx.engine.engine import Engine
-from zfx.runtime import huge_pages
+from zfx.engine.compiled_model import Engine
+from zfx.runtime.memory import huge_pages
 
 
 def live_bytes():

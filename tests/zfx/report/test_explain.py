@@ -6,7 +6,7 @@ from torch import nn
 
 import zfx
 from tests.zfx.report.models import Block, Stack, numel
-from zfx.engine.engine import Engine
+from zfx.engine.compiled_model import Engine
 from zfx.errors import OptionError, ZfxError
 from zfx.ir.graph import info
 from zfx.report import last_step

@@ -13,11 +13,11 @@ from zfx.cli.plan.search import INDISTINGUISHABLE, SEQUENCE_MULTIPLE, longest_se
 from zfx.errors import OptionError
 from zfx.ir.values import Tier
 from zfx.options import DTYPES
+from zfx.planning.simulate.profiles import BUILT_IN
 from zfx.report.planner import MOMENTS
 from zfx.report.report import Report, check_format
 from zfx.report.step import Step
 from zfx.report.summary import ROWS, aligned, counted, duration, largest_table, opaque_remarks, size
-from zfx.simulate.profiles import BUILT_IN
 
 __all__ = ["configure", "load_without_weights", "run"]
 

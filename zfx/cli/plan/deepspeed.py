@@ -3,11 +3,11 @@
 import logging
 from typing import Any
 
-from zfx.deepspeed.config import Config, read_config
-from zfx.deepspeed.document import load_document
-from zfx.deepspeed.entries import Entries
-from zfx.deepspeed.values import AUTO, is_auto
 from zfx.errors import OptionError
+from zfx.integrations.deepspeed.config import Config, read_config
+from zfx.integrations.deepspeed.document import load_document
+from zfx.integrations.deepspeed.entries import Entries
+from zfx.integrations.deepspeed.values import AUTO, is_auto
 
 ZERO = "zero_optimization"
 

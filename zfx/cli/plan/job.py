@@ -13,9 +13,9 @@ from zfx.ir.skeleton import StateTypes
 from zfx.ir.values import Role, Tier
 from zfx.options import Options
 from zfx.pipeline import state_for
+from zfx.planning.simulate.profiles import cost_model
 from zfx.report.planner import Planner
 from zfx.report.step import Step
-from zfx.simulate.profiles import cost_model
 
 Stage = int | str
 # The rest goes to the CUDA context, NCCL and fragmentation, which are no tensors.

@@ -6,11 +6,11 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from zfx.budget.search import BudgetError
 from zfx.cli.plan.job import Estimator, Job, Stage
 from zfx.errors import OptionError
 from zfx.ir.values import Phase
-from zfx.simulate import Kind
+from zfx.planning.budget.search import BudgetError
+from zfx.planning.simulate import Kind
 
 SEQUENCE_MULTIPLE = 64
 LONGEST_WITHOUT_A_LIMIT = 1 << 20

@@ -1,0 +1,1 @@
+"""Passes that trade compute or transfers for memory."""

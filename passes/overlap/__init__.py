@@ -1,0 +1,1 @@
+"""Passes that move communication behind compute."""

@@ -1,0 +1,35 @@
+"""Stage 3: a rank keeps only its shard of the weights. Each phase gathers a bucket for as long as it reads it."""
+
+from torch.fx import Graph, Node
+
+from zfx.ir import ops
+from zfx.ir.effects import Aliases
+from zfx.ir.graph import Cursor, erase, info, phase_of, substitute, value_of
+from zfx.ir.setting import Setting
+from zfx.ir.values import Phase
+from zfx.passes.zero.shard_gradients import keep_only_shard, states
+
+
+def shard_weights(graph: Graph, setting: Setting) -> Graph:
+    aliases = Aliases(graph)
+    last_reader: dict[Node, Node] = {}
+    for node in graph.nodes:
+        for source in node.all_input_nodes:
+            last_reader[aliases.root(source)] = node
+
+    for weight in states(graph, "weight", setting.shards_weights):
+        whole = value_of(weight).but(in_flight=False)
+        if phase_of(weight) is Phase.UPDATE:
+            erase(user for user in weight.users if user.target is ops.all_gather)
+            keep_only_shard(weight, setting)
+            continue
+        for wait in [user for user in weight.users if user.target is ops.wait]:
+            substitute(wait, weight)
+        readers = list(weight.users)
+        keep_only_shard(weight, setting)
+        cursor = Cursor.after(weight)
+        gathered = cursor.wait(cursor.start(ops.all_gather, weight, cursor.allocate(whole)))
+        for reader in readers:
+            reader.replace_input_with(weight, gathered)
+        Cursor.after(last_reader[weight], info(weight).module).add(ops.discard, gathered)
+    return graph

@@ -1,0 +1,1 @@
+"""Process groups, collectives, and how ranks stay in step."""

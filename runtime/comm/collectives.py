@@ -1,0 +1,135 @@
+"""Gathers and reductions of buckets, in the way that is fastest on each backend. Each blocks its own stream only.
+
+NCCL runs its own collectives on rank-major buffers. gloo's reduce-scatter sends as much as an all-reduce, and its
+all-gather copies twice, so there the ranks exchange rows directly, from and into place, and add in fp32.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from zfx.ir.cost import is_packed
+from zfx.runtime.comm.rank_sync import RankSync
+from zfx.runtime.device.streams import Device
+from zfx.runtime.kernels import kernels_for
+from zfx.runtime.memory.buffers import Buffer, Tables
+
+Message = tuple[int, int, torch.Tensor]  # peer, tag, data
+# Renamed in torch 2.13.
+ALL_GATHER: Callable[..., Any] = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+REDUCE_SCATTER: Callable[..., Any] = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+class Channel:
+    """One model's use of one process group, from one stream."""
+
+    def __init__(self, group: Any, device: Device, native: bool, sync: RankSync) -> None:
+        self._sync = sync
+        self.group, self.device, self.native = group, device, native
+        self.rank: int = 0 if group is None else group.rank()
+        self.size: int = 1 if group is None else group.size()
+        self.peers = [(self.rank + step) % self.size for step in range(1, self.size)]
+        self.kernels = kernels_for(device.torch_device)
+        self._scratch: torch.Tensor | None = None
+
+    def scratch(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
+        nbytes = numel * dtype.itemsize
+        if self._scratch is None or self._scratch.numel() < nbytes:
+            self._scratch = None
+            self._scratch = self.device.empty(nbytes, torch.uint8)
+        return self._scratch[:nbytes].view(dtype)
+
+    def _exchange(self, sends: list[Message], receives: list[Message]) -> None:
+        works = [self.group.recv([data], peer, tag) for peer, tag, data in receives if data.numel()]
+        works += [self.group.send([data], peer, tag) for peer, tag, data in sends if data.numel()]
+        for work in works:
+            work.wait(self._sync.timeout)
+
+    def all_reduce(self, tensor: torch.Tensor) -> None:
+        if self.size > 1:
+            dist.all_reduce(tensor, group=self.group)
+
+    def all_gather(self, shard: Buffer, whole: Buffer, tables: Tables) -> None:
+        bucket, tensor = tables.bucket, whole.tensor
+        if shard.tensor is not tensor:
+            self.kernels.combine(tables.table(tables.everything, shard.base, whole.base), shard.tensor, tensor)
+        else:  # The gather of updated weights outlasts its step, and the model may be dropped meanwhile.
+            self.device.hold(tensor)
+        if bucket.ways == 1:
+            return
+        if is_packed(bucket, self.native):
+            packed = self.scratch(bucket.whole_numel, tensor.dtype)
+            self.kernels.combine(tables.rank_major(packing=True, own=True), tensor, packed)
+            self._gather_rank_major(packed.view(self.size, -1))
+            self.kernels.combine(tables.rank_major(packing=False, own=False), packed, tensor)
+        elif self.native:
+            self._gather_rank_major(tensor.view(self.size, -1))
+        else:
+            # Every rank has its own copy of a scalar.
+            slots = [(tag, slot) for tag, slot in enumerate(bucket.slots) if slot.shape]
+            own = [(tag, _rows(tensor, slot, self.rank)) for tag, slot in slots]
+            self._exchange(
+                [(peer, tag, rows) for peer in self.peers for tag, rows in own],
+                [(peer, tag, _rows(tensor, slot, peer)) for peer in self.peers for tag, slot in slots],
+            )
+
+    def _gather_rank_major(self, shards: torch.Tensor) -> None:
+        if self.native:
+            raw = shards.view(torch.uint8)  # NCCL lacks some dtypes that frozen weights may have.
+            ALL_GATHER(raw.view(-1), raw[self.rank], group=self.group)
+        else:
+            own = shards[self.rank]
+            self._exchange([(peer, 0, own) for peer in self.peers], [(peer, 0, shards[peer]) for peer in self.peers])
+
+    def reduce_scatter(self, partial: Buffer, target: Buffer, tables: Tables, **how: Any) -> None:
+        """`how` holds the scale, and whether to add, for `Kernels.combine`. Also serves stage 0, as an all-reduce."""
+        bucket, tensor = tables.bucket, partial.tensor
+        if bucket.ways == 1:
+            self.all_reduce(tensor)
+            self.kernels.combine(tables.table(tables.everything, 0, 0), tensor, target.tensor, **how)
+        elif is_packed(bucket, self.native):
+            spare = 0 if self.native else bucket.shard_numel * (self.size - 1)
+            packed, others = self.scratch(bucket.whole_numel + spare, tensor.dtype).split([bucket.whole_numel, spare])
+            self.kernels.combine(tables.rank_major(packing=True), tensor, packed)
+            self.reduce_rank_major(packed, target, tables, others, **how)
+        elif self.native:
+            self.reduce_rank_major(tensor, target, tables, **how)
+        else:
+            others = self.scratch(bucket.shard_numel * (self.size - 1), tensor.dtype).view(self.size - 1, -1)
+            slots = list(enumerate(bucket.slots))
+            self._exchange(
+                [(peer, tag, _rows(tensor, slot, peer)) for peer in self.peers for tag, slot in slots],
+                [
+                    (peer, tag, received[slot.offset : slot.offset + slot.length(self.rank)])
+                    for peer, received in zip(self._senders(), others, strict=True)
+                    for tag, slot in slots
+                ],
+            )
+            self.kernels.combine(tables.table(tables.everything, None, 0), tensor, target.tensor, parts=others, **how)
+
+    def reduce_rank_major(
+        self, packed: torch.Tensor, target: Buffer, tables: Tables, others: torch.Tensor | None = None, **how: Any
+    ) -> None:
+        shards = packed.view(self.size, -1)
+        if self.native:
+            REDUCE_SCATTER(shards[self.rank], packed, group=self.group)
+            others = None
+        else:
+            others = self.scratch(shards[1:].numel(), packed.dtype) if others is None else others
+            others = others.view(self.size - 1, -1)
+            self._exchange(
+                [(peer, 0, shards[peer]) for peer in self.peers],
+                [(peer, 0, received) for peer, received in zip(self._senders(), others, strict=True)],
+            )
+        table = tables.table(tables.everything, 0, 0)
+        self.kernels.combine(table, shards[self.rank], target.tensor, parts=others, **how)
+
+    def _senders(self) -> list[int]:
+        return sorted(self.peers)
+
+
+def _rows(whole: torch.Tensor, slot: Any, part: int) -> torch.Tensor:
+    start = slot.start_in_whole(part)
+    return whole[start : start + slot.length(part)]

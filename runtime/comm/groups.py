@@ -1,0 +1,121 @@
+"""The ranks that train together. All models in a process share one set of groups and streams for them."""
+
+import contextlib
+import functools
+import os
+import weakref
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DeviceMesh
+
+from zfx.errors import OptionError, ZfxError
+from zfx.runtime import interrupts
+from zfx.runtime.comm.rank_sync import RankSync, lost_contact
+from zfx.runtime.device.streams import Device
+
+_WORLDS: "weakref.WeakKeyDictionary[Any, dict[torch.device, World]]" = weakref.WeakKeyDictionary()
+
+
+class World:
+    def __init__(self, device: torch.device, group: Any = None) -> None:
+        self.device = Device(device)
+        self.rank: int = 0 if group is None else group.rank()
+        self.size: int = 1 if group is None else group.size()
+        self.native = device.type == "cuda"
+        self.gather_group: Any = None
+        self.reduce_group: Any = None
+        control = None
+        if self.size > 1:
+            # Groups of their own let gathers overlap reductions, and keep both apart from the user's collectives.
+            ranks = dist.get_process_group_ranks(group)
+            new_group = functools.partial(
+                dist.new_group, ranks, use_local_synchronization=group is not dist.group.WORLD
+            )
+            control = new_group(backend="gloo")
+            self.gather_group, self.reduce_group = (new_group(backend="nccl" if self.native else "gloo") for _ in "gr")
+            for created in (self.gather_group, self.reduce_group) if self.native else ():
+                # NCCL connects at a group's first use. That allocates, and must not meet the other group's kernels.
+                dist.all_reduce(torch.zeros(1, device=device), group=created)
+                torch.cuda.synchronize(device)
+        self.sync = RankSync(control, () if self.native else (self.gather_group, self.reduce_group))
+
+    def set_timeout(self, seconds: float) -> None:
+        self.sync.timeout = timedelta(seconds=seconds)
+        for group in (self.sync.group, self.gather_group, self.reduce_group):
+            if group is not None:
+                group.set_timeout(timedelta(seconds=seconds))
+
+    def broadcast(self, tensor: torch.Tensor, doing: str, source: int = 0) -> None:
+        """Overwrites a contiguous device tensor with one rank's. The gather stream must be idle."""
+        if self.size > 1 and tensor.numel():
+            try:
+                dist.broadcast(tensor.view(-1).view(torch.uint8), group=self.gather_group, group_src=source)
+            except RuntimeError as error:
+                raise lost_contact(doing, error) from error
+
+    @contextlib.contextmanager
+    def all_or_none(self, doing: str) -> Iterator[None]:
+        """Runs a block without collectives on all ranks. If it fails on one, it fails on all, with that cause."""
+        with interrupts.Hold():
+            self.sync.together(doing)
+            try:
+                yield
+            except BaseException as error:
+                if interrupts.was_forced(error):
+                    self.sync.give_up(error)
+                elif self.sync.fault is None:
+                    kind = type(error) if isinstance(error, ZfxError) else ZfxError
+                    self.sync.exchange((kind, str(error) or type(error).__name__), doing)
+                raise
+            for rank, failure in enumerate(self.sync.exchange(None, doing)):
+                if failure is not None:
+                    raise (OptionError if issubclass(failure[0], OptionError) else ZfxError)(
+                        f"On rank {rank}: {failure[1]}"
+                    )
+
+
+def _local_device(current: torch.device | None) -> torch.device:
+    if "LOCAL_RANK" not in os.environ:
+        return current if current and current.type == "cuda" else torch.device("cuda", torch.cuda.current_device())
+    index, count = int(os.environ["LOCAL_RANK"]), torch.cuda.device_count()
+    if index >= count > 1:
+        raise OptionError(f"LOCAL_RANK is {index}, but there are {count} GPUs: start at most one rank for each.")
+    return torch.device("cuda", index % count)  # some launchers show each rank only its own GPU
+
+
+def start_process_group() -> None:
+    """Starts the default group from torchrun's variables, if there are any and it hasn't started."""
+    if not dist.is_initialized() and {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
+        if torch.cuda.is_available():
+            torch.cuda.set_device(_local_device(None))
+        dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
+
+
+@functools.cache
+def _alone(device: torch.device) -> World:
+    return World(device)
+
+
+def join_world(mesh: DeviceMesh | None, current: torch.device | None) -> tuple[World, DeviceMesh | None]:
+    """`current` is where the model is now. Without a process group there is no mesh."""
+    if mesh is not None and (not isinstance(mesh, DeviceMesh) or mesh.ndim != 1):
+        raise OptionError('mesh must be a one-dimensional DeviceMesh: pass its data-parallel part, as in mesh["dp"].')
+    start_process_group()
+    group = mesh.get_group() if mesh is not None else dist.group.WORLD if dist.is_initialized() else None
+    if mesh is not None:
+        on_cuda = mesh.device_type == "cuda"
+    else:
+        on_cuda = torch.cuda.is_available() and (group is None or "nccl" in dist.get_backend_config(group))
+    device = _local_device(current) if on_cuda else torch.device("cpu")
+    if on_cuda:
+        torch.cuda.set_device(device)
+    if group is None:
+        return _alone(device), None
+    worlds = _WORLDS.setdefault(group, {})
+    if device not in worlds:
+        worlds[device] = World(device, group)
+    return worlds[device], DeviceMesh.from_group(group, device.type) if mesh is None else mesh

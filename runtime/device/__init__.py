@@ -1,0 +1,1 @@
+"""The thin layer in which the CPU and CUDA differ."""

@@ -1,0 +1,1 @@
+"""State and temporary buffers, on the device, the host and the disk."""

@@ -1,0 +1,150 @@
+"""One optimizer step: what the `grad_norm` and `update` nodes do."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+
+from zfx.ir.values import StreamName
+from zfx.runtime.comm.rank_sync import lost_contact
+from zfx.runtime.kernels import AdamRule, SgdRule, kernels_for
+from zfx.runtime.machine import HOST, Machine
+from zfx.runtime.memory.bucket_store import Gradient
+from zfx.runtime.memory.buffers import Buffer
+
+Members = dict[int, dict[int, tuple[int, ...]]]
+"""For each bucket and parameter group, the slots to update."""
+
+
+@dataclass
+class Scalars:
+    """What the update kernel reads from memory rather than from its arguments."""
+
+    control: torch.Tensor
+    rates: torch.Tensor
+    steps: torch.Tensor
+
+    def to(self, device: torch.device) -> "Scalars":
+        return Scalars(self.control.to(device), self.rates.to(device), self.steps.to(device))
+
+
+@dataclass
+class Step:
+    store: Machine
+    members: Members
+    rules: list[AdamRule | SgdRule]
+    rates: torch.Tensor
+    steps: torch.Tensor
+    """How often each parameter of the model was updated, in the order of buckets and slots."""
+    takes_part: torch.Tensor
+    """Ones where `steps` is to be counted up."""
+    first_slots: list[int]
+    moment: Callable[[int, int], Buffer]
+    max_norm: float | None
+    other_squares: torch.Tensor | None
+    """The squared norm of the optimizer's gradients outside this model."""
+    norm: torch.Tensor | None = None
+    _scalars: dict[torch.device, Scalars] = field(default_factory=dict)
+
+    def grad_norm(self) -> None:
+        squares, overflowed = measure(self.store, self.members)
+        others = self.other_squares
+        self.norm = (squares if others is None else squares + others).sqrt()
+        overflowed = overflowed if others is None else overflowed | ~others.isfinite()
+        control = torch.ones(3, dtype=torch.float32, device=squares.device)
+        if self.max_norm is not None:
+            control[1] = (self.max_norm / (self.norm + 1e-6)).clamp(max=1.0)
+        if self.store.scaler is None:
+            control[2:].zero_()
+            self.steps += self.takes_part
+        else:
+            control[2] = overflowed
+            self.steps += self.takes_part * ~overflowed
+            self.store.scaler.adjust(overflowed)
+        self._scalars = {control.device: Scalars(control, self.rates, self.steps)}
+
+    @property
+    def control(self) -> torch.Tensor:
+        return next(iter(self._scalars.values())).control
+
+    def update(
+        self,
+        bucket: int,
+        master: Buffer,
+        gradient: Buffer,
+        moments: list[Buffer],
+        weight: Buffer | None,
+        on: StreamName,
+    ) -> None:
+        device, tables = master.tensor.device, self.store.states[bucket].tables
+        if device not in self._scalars:
+            self._scalars[device] = next(iter(self._scalars.values())).to(device)
+        scalars, groups = self._scalars[device], self.members[bucket]
+        bases = (master.base, gradient.base, master.base if weight is None else weight.base)
+        kernels, stream = kernels_for(device), self.store.streams[on]
+        for group, slots in groups.items():
+            stream.submit(
+                functools.partial(
+                    kernels.update,
+                    self.rules[group],
+                    tables.for_update(master.span, bases, slots),
+                    master=master.tensor,
+                    grad=gradient.tensor,
+                    moments=tuple(moment.tensor for moment in moments),
+                    weight=None if weight is None else weight.tensor,
+                    steps=scalars.steps[self.first_slots[bucket] :],
+                    lr=scalars.rates[group : group + 1],
+                    control=scalars.control,
+                )
+            )
+        if weight is not None and sum(map(len, groups.values())) < len(tables.bucket.slots):
+            # The target may be staging, which is copied as a whole.
+            idle = tuple(sorted(set(range(len(tables.bucket.slots))).difference(*groups.values())))
+            table = tables.table(master.span, master.base, weight.base, only=idle)
+            stream.submit(functools.partial(kernels.combine, table, master.tensor, weight.tensor))
+
+
+def _squares(gradient: Gradient, slots: set[int]) -> list[torch.Tensor]:
+    tables, buffer = gradient.state.tables, gradient.buffer
+    assert buffer is not None
+    # Every rank has a copy of a scalar, which counts once.
+    counted = {index for index in slots if tables.bucket.slots[index].shape or tables.part == 0}
+    if counted == gradient.used and not gradient.edited:
+        return list(gradient.squares.values())
+    square = torch.empty(1, dtype=torch.float32, device=buffer.tensor.device)
+    table = tables.table(buffer.span, buffer.base, only=tuple(sorted(counted)))
+    kernels_for(square.device).squared_norm(table, buffer.tensor, square)
+    gradient.state.release_pages()
+    return [square]
+
+
+def _total(squares: list[torch.Tensor], device: torch.device) -> torch.Tensor:
+    total = torch.zeros((), dtype=torch.float32, device=device)
+    for place in {HOST, device}:
+        if terms := [square for square in squares if square.device == place]:
+            total += torch.cat(terms).sum(dtype=torch.float64).to(device)
+    return total
+
+
+def measure(store: Machine, members: Members) -> tuple[torch.Tensor, torch.Tensor]:
+    """The global squared norm of some gradients, and whether any of the model's has overflowed."""
+    device = store.device.torch_device
+    chosen = [
+        square
+        for bucket, groups in members.items()
+        for square in _squares(store.gradient(bucket), set().union(*groups.values()))
+    ]
+    totals = _total(chosen, device).repeat(2)
+    if store.scaler is not None:
+        # As they arrived, since clipping by value hides an infinity.
+        arrived = [
+            square for gradient in store.gradients() if gradient.reductions for square in gradient.squares.values()
+        ]
+        totals[1] += _total(arrived, device)
+    if store.states and store.states[0].bucket.ways > 1:
+        try:
+            store.reductions.all_reduce(totals)
+        except RuntimeError as error:
+            raise lost_contact("the all_reduce of the gradient norm", error) from error
+    return totals[0], ~totals[1].isfinite()

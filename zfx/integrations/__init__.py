@@ -1,0 +1,1 @@
+"""zfx behind other libraries' interfaces."""

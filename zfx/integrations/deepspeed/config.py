@@ -1,0 +1,220 @@
+"""A DeepSpeed config, read into zfx's options."""
+
+import logging
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from zfx.integrations.deepspeed.document import Source, load_document, source_name
+from zfx.integrations.deepspeed.entries import Entries, shown
+from zfx.integrations.deepspeed.keys import HONOURED, ZERO
+from zfx.integrations.deepspeed.optimization import Recipe, read_optimizer, read_scheduler
+from zfx.integrations.deepspeed.values import AUTO, text
+from zfx.options import LossScale
+
+_TOTAL, _MICRO, _ACCUMULATION = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
+
+
+@dataclass(frozen=True)
+class Config:
+    """What a config asks for. None means off, or left to zfx. Batch sizes are None where it gives none."""
+
+    stage: int | str
+    precision: str | None
+    grad_dtype: str | None
+    loss_scale: LossScale | None
+    offload_optimizer: str | None
+    offload_params: str | None
+    offload_dir: str | None
+    bucket_size: int | None
+    prefetch_size: int | None
+    persistence_threshold: int | None
+    fuse: bool | None
+    memory_budget: int | None
+    timeout: float | None
+
+    train_batch_size: int | None
+    micro_batch_size: int | None
+    gradient_accumulation_steps: int
+    dataloader_drop_last: bool
+    max_grad_norm: float | None
+    optimizer: Recipe | None
+    scheduler: Recipe | None
+    steps_per_print: int | None
+    wall_clock_breakdown: bool
+
+    name: str = field(compare=False)
+    warnings: tuple[str, ...] = field(compare=False)
+
+    def compile_options(self) -> dict[str, Any]:
+        """Keywords for `zfx.compile`."""
+        names = """stage precision grad_dtype loss_scale offload_optimizer offload_params offload_dir bucket_size
+            prefetch_size persistence_threshold fuse memory_budget timeout"""
+        return {name: value for name in names.split() if (value := getattr(self, name)) is not None}
+
+
+def read_config(source: Source, *, world_size: int = 1, trainer: Mapping[str, Any] | None = None) -> Config:
+    """Read a dict or a JSON file. Logs the warnings on rank 0, and raises `ConfigError` with every problem found.
+
+    `trainer` resolves "auto". Its keys are `TrainingArguments`' names: per_device_train_batch_size,
+    gradient_accumulation_steps, max_grad_norm, learning_rate, adam_beta1, adam_beta2, adam_epsilon, weight_decay,
+    lr_scheduler_type, fp16 and bf16; and the model's hidden_size. Any may be absent or None.
+    """
+    known = {name: value for name, value in (trainer or {}).items() if value is not None}
+    entries = Entries(load_document(source), source_name(source))
+    stage = entries.take(ZERO + "stage", 0, auto=AUTO)
+    precision = _read_precision(entries, known)
+    config = Config(
+        stage=stage,
+        precision=precision,
+        grad_dtype=_read_grad_dtype(entries, precision),
+        loss_scale=_read_loss_scale(entries, precision),
+        **_read_offload(entries, stage),
+        **_read_sizes(entries, stage, known.get("hidden_size")),
+        fuse=entries.take("zfx.fuse"),
+        memory_budget=entries.take("zfx.memory_budget"),
+        timeout=entries.take("zfx.timeout"),
+        **_read_batch(entries, world_size, known),
+        dataloader_drop_last=not known and entries.take("dataloader_drop_last", False),  # A Trainer has its own.
+        max_grad_norm=_read_clipping(entries, known),
+        optimizer=read_optimizer(entries, known),
+        scheduler=read_scheduler(entries, known),
+        steps_per_print=entries.take("steps_per_print"),
+        wall_clock_breakdown=entries.take("wall_clock_breakdown", False),
+        name=entries.name,
+        warnings=entries.finish(),  # Last, once every key in use has been taken.
+    )
+    log_warnings(config.warnings)
+    return config
+
+
+def log_warnings(warnings: Iterable[str]) -> None:
+    if os.environ.get("RANK", "0") == "0":
+        for warning in warnings:
+            logging.getLogger("zfx").warning("%s", warning)
+
+
+def _read_precision(entries: Entries, trainer: Mapping[str, Any]) -> str | None:
+    # Under a Trainer an absent section follows the flag, since Accelerate adds it before DeepSpeed reads the config.
+    enabled = [
+        name
+        for name in ("fp16", "bf16")
+        if entries.match(f"{name}.enabled", name, trainer.get(name), default=trainer.get(name))
+    ]
+    if len(enabled) == 2:
+        entries.reject("fp16.enabled", "and bf16.enabled are both true. Keep one; bf16 needs no loss scaling.")
+    precision = enabled[-1] if enabled else None
+    wanted = entries.take("data_types.param_dtype")
+    if wanted not in (None, precision or "fp32"):
+        entries.reject("data_types.param_dtype", f"is {shown(wanted)}. Remove it: fp16 and bf16 set the precision.")
+    return precision or wanted
+
+
+def _read_grad_dtype(entries: Entries, precision: str | None) -> str | None:
+    """zfx accumulates and reduces in one dtype, so either key can widen it."""
+    on_the_wire = entries.peek("communication_data_type")
+    grad_dtype = entries.take("data_types.grad_accum_dtype", "fp32" if on_the_wire == "fp32" else precision)
+    if on_the_wire == grad_dtype:
+        entries.accept("communication_data_type")
+    return grad_dtype
+
+
+def _read_loss_scale(entries: Entries, precision: str | None) -> LossScale | None:
+    # As in DeepSpeed, these keys wait unused until fp16 and a dynamic scale are chosen.
+    entries.accept(*(path for path in HONOURED if path.startswith("fp16.")))
+    if precision != "fp16":
+        return None
+    if fixed := entries.take("fp16.loss_scale"):
+        return LossScale(initial=fixed, dynamic=False)
+
+    def positive(key: str, default: float) -> Any:
+        if (value := entries.take(f"fp16.{key}", default)) == 0:
+            entries.reject(f"fp16.{key}", "is 0. A dynamic loss scale needs a number above 0.")
+        return value or default
+
+    if entries.take("fp16.consecutive_hysteresis"):
+        entries.reject("fp16.consecutive_hysteresis", "is true, which zfx lacks. Remove it, or raise fp16.hysteresis.")
+    initial, minimum = 2.0 ** entries.take("fp16.initial_scale_power", 16), positive("min_loss_scale", 1.0)
+    if minimum > initial:
+        entries.reject("fp16.min_loss_scale", f"is above the first scale, {initial:g}. Raise initial_scale_power.")
+        return None
+    return LossScale(
+        initial=initial,
+        window=positive("loss_scale_window", 1000),
+        hysteresis=positive("hysteresis", 2),
+        minimum=minimum,
+    )
+
+
+def _read_offload(entries: Entries, stage: int | str) -> dict[str, Any]:
+    """DeepSpeed ignores offload at a stage that lacks it. So does this, and the warning lists the keys."""
+    options: dict[str, Any] = {"offload_optimizer": None, "offload_params": None, "offload_dir": None}
+    for option, section, stages in (
+        ("offload_optimizer", ZERO + "offload_optimizer", (1, 2, 3, AUTO)),
+        ("offload_params", ZERO + "offload_param", (3, AUTO)),
+    ):
+        device, folder = f"{section}.device", f"{section}.nvme_path"
+        if entries.peek(device) == "none":
+            entries.accept(device)
+        elif stage in stages:
+            options[option] = entries.take(device)
+        if options[option] == "nvme" and options["offload_dir"] in (None, entries.peek(folder)):
+            try:
+                options["offload_dir"] = text(entries.take(folder))
+            except ValueError:
+                entries.reject(folder, 'must name a folder when the device is "nvme". Write one on a local disk.')
+    return options
+
+
+def _read_sizes(entries: Entries, stage: int | str, hidden: int | None) -> dict[str, Any]:
+    bucket, prefetch, threshold = (hidden * hidden, int(0.9 * hidden * hidden), 10 * hidden) if hidden else [None] * 3
+
+    def at_stage_3(key: str, auto: int | None) -> int | None:
+        return entries.take(ZERO + key, auto=auto) if stage in (3, AUTO) else None
+
+    return {
+        "bucket_size": entries.take(ZERO + "reduce_bucket_size", auto=bucket),
+        "prefetch_size": at_stage_3("stage3_prefetch_bucket_size", prefetch),
+        "persistence_threshold": at_stage_3("stage3_param_persistence_threshold", threshold),
+    }
+
+
+def _read_clipping(entries: Entries, trainer: Mapping[str, Any]) -> float | None:
+    def is_on(norm: Any) -> bool:
+        return norm == AUTO or 0 < norm < float("inf")
+
+    asked, written = trainer.get("max_grad_norm"), entries.peek("gradient_clipping")
+    if None not in (asked, written) and not is_on(asked) and not is_on(written):
+        asked = written  # Two spellings of off.
+    norm = entries.match("gradient_clipping", "max_grad_norm", asked, 1.0)
+    return norm if is_on(norm) else None
+
+
+def _read_batch(entries: Entries, world_size: int, trainer: Mapping[str, Any]) -> dict[str, Any]:
+    micro, steps = trainer.get("per_device_train_batch_size"), trainer.get(_ACCUMULATION)
+    if micro and steps:  # The Trainer makes the batches, so absent keys lose nothing.
+        total = micro * steps * world_size
+        entries.match(_MICRO, "per_device_train_batch_size", micro)
+        entries.match(_ACCUMULATION, _ACCUMULATION, steps)
+        entries.match(_TOTAL, f"batch ({micro} x {steps} accumulation steps x {world_size} ranks)", total)
+    else:
+        total, micro, steps = _solve_batch(entries, world_size)
+    return {"train_batch_size": total, "micro_batch_size": micro, "gradient_accumulation_steps": steps}
+
+
+def _solve_batch(entries: Entries, world_size: int) -> tuple[int | None, int | None, int]:
+    paths = (_TOTAL, _MICRO, _ACCUMULATION)
+    given = {path: entries.take(path) for path in paths if entries.peek(path) not in (None, AUTO)}
+    if len(given) == 2:
+        entries.accept(*paths)  # An "auto" follows from the other two.
+    total, micro, steps = (given.get(path) if len(given) == 2 else entries.take(path) for path in paths)
+    if total is None:
+        return (micro * (steps or 1) * world_size if micro else None), micro, steps or 1
+    steps = steps or (total // (micro * world_size) if micro else 1)
+    micro = micro or total // (steps * world_size)
+    if total != micro * steps * world_size:
+        factors = "".join(f"{path} ({given[path]}) x " for path in paths[1:] if path in given)
+        relation = "not equal to" if len(given) == 3 else "not a multiple of"
+        entries.reject(_TOTAL, f"is {total}, which is {relation} {factors}ranks ({world_size}). Change or remove it.")
+    return total, micro, steps

@@ -1,0 +1,51 @@
+"""What `TrainingArguments` give to a config's "auto", and which of them zfx refuses."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from zfx.errors import OptionError
+from zfx.runtime.comm.groups import start_process_group
+
+_SHARED_WITH_CONFIG = """per_device_train_batch_size gradient_accumulation_steps max_grad_norm learning_rate adam_beta1
+    adam_beta2 adam_epsilon weight_decay lr_scheduler_type fp16 bf16"""
+
+_REFUSED = {
+    "deepspeed": "Pass that config to the Trainer as zero_config=",
+    "fsdp": "Remove it: zero_config sets the sharding",
+    "parallelism_config": "Remove it: zfx has data parallelism only",
+    "torch_compile": 'Remove it, and put "zfx": {"fuse": true} in zero_config',
+    "auto_find_batch_size": "Set the batch size: a rank that runs out of memory can't restart the others",
+    "fp16_full_eval": "Remove it: evaluation runs in the precision of training",
+    "bf16_full_eval": "Remove it: evaluation runs in the precision of training",
+}
+
+
+def values_for_auto(args: Any, model: torch.nn.Module) -> dict[str, Any]:
+    config = getattr(model, "config", None)
+    if hasattr(config, "get_text_config"):
+        config = config.get_text_config()  # type: ignore[union-attr]
+    widths = getattr(config, "hidden_sizes", None) or [getattr(config, "hidden_size", None)]
+    if None in widths:  # A plain module: the shorter side of its largest matrix.
+        matrices = [parameter for parameter in model.parameters() if parameter.dim() == 2]
+        widths = [min(max(matrices, key=torch.numel).shape) if matrices else None]
+    return {name: getattr(args, name) for name in _SHARED_WITH_CONFIG.split()} | {"hidden_size": max(widths)}
+
+
+def check_arguments(args: Any) -> None:
+    for name, remedy in _REFUSED.items():
+        if getattr(args, name, None):
+            raise OptionError(f"The training argument {name} can't be used with ZeroMixin. {remedy}.")
+    if args.n_gpu > 1:
+        raise OptionError(f"One process sees {args.n_gpu} GPUs: start a rank for each with `zfx run`.")
+
+
+def check_ranks(args: Any) -> None:
+    """Trainer splits the data by its own count of ranks, which is one on CPUs unless it is told otherwise."""
+    start_process_group()
+    if dist.is_initialized() and dist.get_world_size() != args.world_size:
+        raise OptionError(
+            f"There are {dist.get_world_size()} ranks, but the Trainer counts {args.world_size}, so all would train "
+            "on the same batches. On CPU ranks, set use_cpu=True in the training arguments."
+        )

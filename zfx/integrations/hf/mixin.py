@@ -1,0 +1,165 @@
+"""`ZeroMixin`: the places where a Trainer builds, steps, saves and loads."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
+
+import zfx
+from zfx.errors import OptionError
+from zfx.integrations.deepspeed.builders import build_optimizer, build_scheduler
+from zfx.integrations.deepspeed.config import Config, read_config
+from zfx.integrations.deepspeed.document import Source
+from zfx.integrations.deepspeed.entry import warn_of_replaced_sections
+from zfx.integrations.deepspeed.stepper import Stepper
+from zfx.integrations.hf.accelerator import ZeroAccelerator
+from zfx.integrations.hf.arguments import check_arguments, check_ranks, values_for_auto
+from zfx.integrations.hf.saving import whole_on_writers
+from zfx.optim import SGD, Adam, AdamW
+
+if TYPE_CHECKING:
+    from transformers import Trainer
+else:
+    Trainer = object
+
+SHARDS = "zfx"
+"""The folder, within a Trainer's checkpoint, that `zfx.save` writes."""
+
+_IN_GRAPH = {torch.optim.AdamW: AdamW, torch.optim.Adam: Adam, torch.optim.SGD: SGD}
+
+
+def _in_graph(optimizer: Any) -> Any:
+    """zfx's twin of a new torch optimizer, if it has one."""
+    if type(optimizer) not in _IN_GRAPH:
+        return optimizer
+    twin = _IN_GRAPH[type(optimizer)](optimizer.param_groups)
+    twin.defaults.update(optimizer.defaults)  # Some of the Trainer's schedulers read the rate from here.
+    return twin
+
+
+class ZeroMixin(Trainer):
+    """`class MyTrainer(ZeroMixin, SFTTrainer)`, then `MyTrainer(..., zero_config=dict_or_path)`.
+
+    The model is compiled when training or evaluation begins, since subclasses change it until then.
+    """
+
+    optimizer: Any
+    lr_scheduler: Any
+    _created_lr_scheduler: bool
+
+    def __init__(self, *args: Any, zero_config: Source | None = None, **kwargs: Any) -> None:
+        if zero_config is None:
+            raise OptionError(f"{type(self).__name__} needs zero_config=, a DeepSpeed config as a dict or a path.")
+        self._stepper: Stepper | None = None
+        super().__init__(*args, **kwargs)
+        auto = values_for_auto(self.args, self.model)
+        self.zero_config: Config = read_config(zero_config, world_size=self.args.world_size, trainer=auto)
+        warn_of_replaced_sections(self.zero_config, self.optimizer or self.optimizer_cls_and_kwargs, self.lr_scheduler)
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        before = cls.__mro__[: cls.__mro__.index(ZeroMixin)]
+        if any(base.__name__ == "Trainer" and base.__module__.startswith("transformers.") for base in before):
+            raise OptionError(f"ZeroMixin must come first: write class {cls.__name__}(ZeroMixin, <the trainer>).")
+
+    # Building.
+
+    def create_accelerator_and_postprocess(self) -> None:
+        check_arguments(self.args)
+        super().create_accelerator_and_postprocess()
+        ZeroAccelerator.take_over(self.accelerator, self._compile_once)
+
+    def _move_model_to_device(self, model: torch.nn.Module, device: torch.device) -> None:
+        """Compiling moves it a tensor at a time, so a model needn't fit on one GPU."""
+
+    def _compile_once(self, model: torch.nn.Module) -> Stepper:
+        if model is not self.model:
+            raise OptionError("ZeroMixin compiles the Trainer's own model only: pass others to zfx.compile yourself.")
+        if not self._is_compiled():
+            check_ranks(self.args)
+            self._given_dtypes = {name: parameter.dtype for name, parameter in model.named_parameters()}
+            zfx.compile(model, **self.zero_config.compile_options())
+            self._stepper = Stepper(model, self.zero_config)
+        assert self._stepper is not None
+        return self._stepper
+
+    def _is_compiled(self) -> bool:
+        return self._stepper is not None and self._stepper.engine.model is self.model
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        self._compile_once(self.model)
+        if self.optimizer is None and self.optimizer_cls_and_kwargs is None:
+            trainable = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+            self.optimizer = build_optimizer(self.zero_config, trainable)
+        if self.optimizer is None:
+            super().create_optimizer(*args, **kwargs)
+            self.optimizer = _in_graph(self.optimizer)
+        return self.optimizer
+
+    def create_scheduler(self, num_training_steps: int, optimizer: torch.optim.Optimizer | None = None) -> Any:
+        if self.lr_scheduler is None and self.zero_config.scheduler is not None:
+            self.lr_scheduler = build_scheduler(
+                self.zero_config,
+                optimizer or self.optimizer,
+                num_training_steps=num_training_steps,
+                warmup_steps=self.args.get_warmup_steps(num_training_steps),
+            )
+            self._created_lr_scheduler = True
+        return super().create_scheduler(num_training_steps, optimizer)
+
+    # Stepping.
+
+    @contextlib.contextmanager
+    def compute_loss_context_manager(self) -> Iterator[None]:
+        timer = self._compile_once(self.model).timed("forward") if self.model.training else contextlib.nullcontext()
+        with super().compute_loss_context_manager(), timer:
+            yield
+
+    def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        self._compile_once(self.model).steps = self.state.global_step
+        return super().training_step(*args, **kwargs)
+
+    # Saving and loading.
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Writes whole weights, in the dtypes that the model was given in. Call it on every rank."""
+        if not self._is_compiled():
+            return super().save_model(output_dir, _internal_call)
+        with whole_on_writers(self._compile_once(self.model).engine, self._given_dtypes, self.args.should_save):
+            super().save_model(output_dir, _internal_call=True)
+        if self.args.push_to_hub and not _internal_call:  # It saves again, so it can't be inside the block.
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        zfx.save(Path(output_dir, SHARDS), self.model, self.optimizer.optimizer)
+        if self.args.should_save:
+            torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: torch.nn.Module | None = None) -> None:
+        # The shards have the fp32 masters, and are read once there is an optimizer.
+        if not Path(resume_from_checkpoint, SHARDS).exists():
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is None:
+            return
+        if Path(checkpoint, SHARDS).exists():
+            zfx.load(Path(checkpoint, SHARDS), self.model, self.optimizer.optimizer)
+            self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True))
+        elif Path(checkpoint, OPTIMIZER_NAME).exists():
+            super()._load_optimizer_and_scheduler(checkpoint)
+        elif self.is_world_process_zero():
+            logging.getLogger("zfx").warning(
+                "%s has no optimizer state that zfx can read: the optimizer and the scheduler start anew.", checkpoint
+            )
+
+    def _load_best_model(self) -> None:
+        shards = Path(self.state.best_model_checkpoint, SHARDS)
+        if shards.exists():
+            zfx.load(shards, self.model)
+        else:
+            super()._load_best_model()

@@ -1,0 +1,1 @@
+"""Memory and time, predicted without a device."""

@@ -1,0 +1,177 @@
+"""What a rank holds at each instruction of a step. The rules mirror how the runtime allocates and frees."""
+
+import operator
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from itertools import accumulate
+
+from torch.fx import Graph, Node
+
+from zfx.ir import ops
+from zfx.ir.cost import SMALLEST_KEPT_GRADIENT, gather_scratch, reduce_scratch
+from zfx.ir.effects import Aliases
+from zfx.ir.graph import info, operands, tensors_in, value_of
+from zfx.ir.setting import Setting
+from zfx.ir.skeleton import StateTypes, declared_state
+from zfx.ir.values import Role, Tier, Value
+from zfx.lowering.schedule import Action, Instruction, Schedule, fused_pack
+
+
+class Kind(StrEnum):
+    WEIGHTS = "weights"
+    OPTIMIZER = "optimizer"
+    """Master weights and moments."""
+    BUFFERS = "buffers"
+    """Gathered weights, gradients on their way, staging and the collectives' work space."""
+    GRADIENTS = "gradients"
+    ACTIVATIONS = "activations"
+
+
+STATE_KINDS = {
+    Role.WEIGHT: Kind.WEIGHTS,
+    Role.GRADIENT: Kind.GRADIENTS,
+    Role.MASTER: Kind.OPTIMIZER,
+    Role.MOMENT: Kind.OPTIMIZER,
+}
+# Autograd holds these until backward returns.
+KEPT_THROUGH_BACKWARD = (ops.gradient, ops.input_gradient)
+Block = tuple[Node, int]
+"""One allocation: the node that makes it, and which of that node's results it is."""
+
+
+@dataclass(frozen=True)
+class Memory:
+    state: dict[tuple[Kind, Tier], int]
+    """What outlives a step, and gradients."""
+    buffers: dict[Tier, int]
+    on_device: dict[Kind, list[int]]
+    """Bytes at each instruction of the three phases."""
+    peak_position: int
+    activations_at_peak: dict[Block, int]
+
+    def at_peak(self, tier: Tier) -> dict[Kind, int]:
+        """Only the device's memory varies over a step."""
+        if tier is Tier.DEVICE:
+            return {kind: series[self.peak_position] for kind, series in self.on_device.items()}
+        return {kind: self.state.get((kind, tier), 0) for kind in Kind} | {Kind.BUFFERS: self.buffers.get(tier, 0)}
+
+
+def account(
+    graph: Graph, schedules: Sequence[Schedule], aliases: Aliases, setting: Setting, accumulating: bool
+) -> Memory:
+    instructions = [instruction for schedule in schedules for instruction in schedule.instructions]
+    types = _state_types(graph, setting)
+    state: Counter[tuple[Kind, Tier]] = Counter()
+    for value in types.values():
+        state[STATE_KINDS[value.role], value.tier] += value.nbytes
+    buffers = {tier: max(schedule.arena_bytes.get(tier, 0) for schedule in schedules) for tier in Tier}
+    buffers[Tier.DEVICE] += _scratch_bytes(instructions, setting)
+    activations, lifetimes = _activations(graph, schedules, instructions, aliases)
+    on_device = {
+        Kind.WEIGHTS: [state[Kind.WEIGHTS, Tier.DEVICE]] * len(instructions),
+        Kind.OPTIMIZER: [state[Kind.OPTIMIZER, Tier.DEVICE]] * len(instructions),
+        Kind.BUFFERS: [buffers[Tier.DEVICE]] * len(instructions),
+        Kind.GRADIENTS: _gradients(instructions, types, accumulating, on_cpu=not setting.cost.native_collectives),
+        Kind.ACTIVATIONS: activations,
+    }
+    varying = list(map(operator.add, on_device[Kind.GRADIENTS], on_device[Kind.ACTIVATIONS]))
+    peak = varying.index(max(varying))
+    alive = {block: size for block, size, birth, death in lifetimes if birth <= peak <= death}
+    return Memory(dict(state), buffers, on_device, peak, alive)
+
+
+def _state_types(graph: Graph, setting: Setting) -> StateTypes:
+    """A frozen bucket that the step never reads is held all the same."""
+    types = declared_state(graph)
+    for bucket in setting.layout.buckets:
+        if ("weight", bucket.index) not in types:
+            numel = bucket.shard_numel if setting.shards_weights(bucket.index) else bucket.whole_numel
+            types["weight", bucket.index] = Value(
+                (numel,), bucket.dtype, Role.WEIGHT, tier=setting.weight_tier(bucket.index)
+            )
+    return types
+
+
+def _scratch_bytes(instructions: list[Instruction], setting: Setting) -> int:
+    """Each of the two communicating streams keeps the largest work space that it has needed."""
+    largest = {gather_scratch: 0, reduce_scratch: 0}
+    for node in (instruction.node for instruction in instructions):
+        if node is not None and node.target in ops.COLLECTIVES:
+            source, scratch = (
+                value_of(node.args[0]),
+                gather_scratch if node.target is ops.all_gather else reduce_scratch,
+            )
+            assert source.bucket is not None
+            numel = scratch(setting.layout.buckets[source.bucket], setting.cost.native_collectives)
+            largest[scratch] = max(largest[scratch], numel * source.dtype.itemsize)
+    return sum(largest.values())
+
+
+def _gradients(instructions: list[Instruction], types: StateTypes, accumulating: bool, on_cpu: bool) -> list[int]:
+    """A bucket's gradient lives from its first reduction until `zero_grad()`. The CPU keeps a large one."""
+    growth = [0] * len(instructions)
+    waiting = {bucket: value for (kind, bucket), value in types.items() if kind == "gradient"}
+    for position, instruction in enumerate(instructions):
+        if instruction.action is Action.BEGIN_REDUCTION:
+            bucket = value_of(instruction.node).bucket
+            if bucket in waiting and (value := waiting.pop(bucket)).tier is Tier.DEVICE:
+                is_kept = accumulating or (on_cpu and value.nbytes >= SMALLEST_KEPT_GRADIENT)
+                growth[0 if is_kept else position] += value.nbytes
+    return list(accumulate(growth))
+
+
+def _activations(
+    graph: Graph, schedules: Sequence[Schedule], instructions: list[Instruction], aliases: Aliases
+) -> tuple[list[int], list[tuple[Block, int, int, int]]]:
+    """The bytes at each instruction, and each block with its size and its first and last instruction."""
+    end_of_step = len(instructions) - 1
+    start_of_backward = len(schedules[0].instructions)
+    end_of_backward = start_of_backward + len(schedules[1].instructions) - 1
+    blocks: dict[Node, list[Block]] = {}
+    """The memory that each variable keeps alive."""
+    sizes: dict[Block, int] = {}
+    births: dict[Block, int] = {}
+    deaths: dict[Block, int] = {}
+
+    def create(node: Node, birth: int, death: int) -> None:
+        result = info(node).result
+        items = result if isinstance(result, tuple) else (result,)
+        blocks[node] = [(node, index) for index in range(len(items))]
+        for block, item in zip(blocks[node], items, strict=True):
+            sizes[block] = sum(value.nbytes for value in tensors_in(item))
+            births[block], deaths[block] = birth, death
+
+    def keep(nodes: Sequence[Node], until: int) -> None:
+        for node in nodes:
+            for block in blocks.get(aliases.roots[node], ()):
+                deaths[block] = max(deaths[block], until)
+
+    for node in graph.find_nodes(op="placeholder"):
+        create(node, 0, end_of_step)
+    for position, instruction in enumerate(instructions):
+        node = instruction.node
+        if node is None or instruction.action is not Action.RUN:
+            continue
+        if node.target is ops.results:
+            keep([output for output in operands(node)[0] if isinstance(output, Node)], end_of_step)
+            keep(operands(node)[1], start_of_backward)
+            continue
+        keep(node.all_input_nodes, end_of_backward if node.target in KEPT_THROUGH_BACKWARD else position)
+        if aliases.roots[node] is not node or node.target in KEPT_THROUGH_BACKWARD or fused_pack(node) is not None:
+            continue
+        if node.target is operator.getitem:
+            source, index = operands(node)
+            items = blocks.get(source, [])
+            blocks[node] = items[index : index + 1] if len(items) > 1 else items
+        elif node.target is ops.tangent:
+            create(node, start_of_backward, end_of_backward)
+        else:
+            create(node, position, position)
+
+    change = [0] * (len(instructions) + 1)
+    for block, size in sizes.items():
+        change[births[block]] += size
+        change[deaths[block] + 1] -= size
+    return list(accumulate(change[:-1])), [(block, size, births[block], deaths[block]) for block, size in sizes.items()]
