@@ -10,7 +10,8 @@ from accelerate.optimizer import AcceleratedOptimizer
 from zfx.errors import OptionError
 from zfx.integrations.deepspeed.stepper import Stepper
 
-Compile = Callable[[torch.nn.Module], Stepper]
+Compile = Callable[[torch.nn.Module, bool], Stepper | None]
+"""Takes a model and whether it is only evaluated. Gives a stepper for the trained one."""
 
 
 class ZeroOptimizer(AcceleratedOptimizer):
@@ -46,10 +47,13 @@ class ZeroAccelerator(Accelerator):
         accelerator._compile, accelerator.stepper = compile_once, None
         accelerator.native_amp, accelerator.scaler = False, None  # A compiled model casts and scales for itself.
 
-    def prepare_model(self, model: torch.nn.Module, *args: Any, **kwargs: Any) -> torch.nn.Module:
-        self.stepper = self._compile(model)
-        if model not in self._models:
-            self._models.append(model)
+    def prepare_model(
+        self, model: torch.nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> torch.nn.Module:
+        if (stepper := self._compile(model, evaluation_mode)) is not None:
+            self.stepper = stepper
+            if model not in self._models:
+                self._models.append(model)
         return model
 
     def prepare_optimizer(self, optimizer: torch.optim.Optimizer, device_placement: Any = None) -> ZeroOptimizer:

@@ -1,6 +1,7 @@
 """`ZeroMixin`: the places where a Trainer builds, steps, saves and loads."""
 
 import contextlib
+import functools
 import logging
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,6 +17,7 @@ from zfx.integrations.deepspeed.config import Config, read_config
 from zfx.integrations.deepspeed.document import Source
 from zfx.integrations.deepspeed.entry import warn_of_replaced_sections
 from zfx.integrations.deepspeed.stepper import Stepper
+from zfx.integrations.frozen import compile_frozen
 from zfx.integrations.hf.accelerator import ZeroAccelerator
 from zfx.integrations.hf.arguments import check_arguments, check_ranks, values_for_auto
 from zfx.integrations.hf.saving import whole_on_writers
@@ -55,9 +57,8 @@ class ZeroMixin(Trainer):
         if zero_config is None:
             raise OptionError(f"{type(self).__name__} needs zero_config=, a DeepSpeed config as a dict or a path.")
         self._stepper: Stepper | None = None
+        self._zero_source = zero_config
         super().__init__(*args, **kwargs)
-        auto = values_for_auto(self.args, self.model)
-        self.zero_config: Config = read_config(zero_config, world_size=self.args.world_size, trainer=auto)
         warn_of_replaced_sections(self.zero_config, self.optimizer or self.optimizer_cls_and_kwargs, self.lr_scheduler)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -68,17 +69,38 @@ class ZeroMixin(Trainer):
 
     # Building.
 
+    @functools.cached_property
+    def zero_config(self) -> Config:
+        """Read on first use, since subclasses prepare their reference models while they are constructed."""
+        auto = values_for_auto(self.args, self.model)
+        return read_config(self._zero_source, world_size=self.args.world_size, trainer=auto)
+
     def create_accelerator_and_postprocess(self) -> None:
         check_arguments(self.args)
         super().create_accelerator_and_postprocess()
-        ZeroAccelerator.take_over(self.accelerator, self._compile_once)
+        ZeroAccelerator.take_over(self.accelerator, self._prepare_model)
 
     def _move_model_to_device(self, model: torch.nn.Module, device: torch.device) -> None:
         """Compiling moves it a tensor at a time, so a model needn't fit on one GPU."""
 
+    def _prepare_model(self, model: torch.nn.Module, only_evaluated: bool) -> Stepper | None:
+        if model is self.model:
+            return self._compile_once(model)
+        if not only_evaluated and any(parameter.requires_grad for parameter in model.parameters()):
+            raise OptionError(
+                f"ZeroMixin trains the Trainer's own model only, and this {type(model).__name__} isn't frozen: "
+                "call requires_grad_(False) on it, or make it a part of the Trainer's model."
+            )
+        check_ranks(self.args)
+        compile_frozen(model, self.zero_config, [self.model])
+        return None
+
+    def _precompute_ref_logps(self, *args: Any, **kwargs: Any) -> Any:
+        """TRL's preference trainers run the model here, before they train it."""
+        self._compile_once(self.model)
+        return super()._precompute_ref_logps(*args, **kwargs)
+
     def _compile_once(self, model: torch.nn.Module) -> Stepper:
-        if model is not self.model:
-            raise OptionError("ZeroMixin compiles the Trainer's own model only: pass others to zfx.compile yourself.")
         if not self._is_compiled():
             check_ranks(self.args)
             self._given_dtypes = {name: parameter.dtype for name, parameter in model.named_parameters()}

@@ -2,6 +2,7 @@
 
 import datasets
 import peft
+import safetensors.torch
 import tokenizers
 import torch
 import transformers
@@ -31,9 +32,8 @@ def zero(stage, **more):
 def make_model(dtype=torch.float32, **changes):
     torch.manual_seed(0)
     shape = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = transformers.Qwen2Config(
-        vocab_size=len(WORDS), num_key_value_heads=1, tie_word_embeddings=True, initializer_range=0.2, **shape | changes
-    )
+    shape |= {"vocab_size": len(WORDS), "num_key_value_heads": 1, "initializer_range": 0.2}
+    config = transformers.Qwen2Config(tie_word_embeddings=True, **shape | changes)
     return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
 
 
@@ -106,6 +106,49 @@ def make_sft_trainer(folder, zero_config, lora=False, dtype=torch.float32, **cha
     return (
         ZeroSFTTrainer(model, **keywords, zero_config=zero_config) if zero_config else trl.SFTTrainer(model, **keywords)
     )
+
+
+def prompts(count):
+    def turn(row, number):
+        return row["messages"][number]["content"]
+
+    rows = [{"prompt": f"{turn(row, 0)} ", "chosen": turn(row, 1), "rejected": turn(row, 0)} for row in chats(count)]
+    return datasets.Dataset.from_list(rows)
+
+
+def low_words(completion_ids, **_):
+    return [sum(token < 16 for token in tokens) / len(tokens) for tokens in completion_ids]
+
+
+def on_zfx(trainer_class, zero_config, *args, **keywords):
+    if zero_config is None:
+        return trainer_class(*args, **keywords)
+    return type("Zero", (zfx.hf.ZeroMixin, trainer_class), {})(*args, **keywords, zero_config=zero_config)
+
+
+def make_dpo_trainer(folder, zero_config, **changes):
+    args = trl.DPOConfig(**arguments(folder, **changes))
+    data = {"train_dataset": prompts(20), "eval_dataset": prompts(4), "processing_class": make_tokenizer()}
+    reference = make_model(initializer_range=0.1)
+    return on_zfx(trl.DPOTrainer, zero_config, make_model(), reference, args, **data)
+
+
+def pretrained(folder):
+    """A folder of this rank's own for `from_pretrained`."""
+    folder = folder / f"pretrained-{torch.distributed.get_rank()}"
+    folder.mkdir(exist_ok=True, parents=True)
+    model = make_model()
+    model.config.architectures = [type(model).__name__]
+    model.config.to_json_file(folder / "config.json")
+    safetensors.torch.save_model(model, folder / "model.safetensors")
+    return str(folder)
+
+
+def make_grpo_trainer(folder, zero_config, **changes):
+    sampling = {"beta": 0.1, "num_generations": 2, "max_completion_length": 4, "max_steps": 6}
+    args = trl.GRPOConfig(**arguments(folder, **sampling | changes))
+    data = {"train_dataset": prompts(20).select_columns("prompt"), "processing_class": make_tokenizer()}
+    return on_zfx(trl.GRPOTrainer, zero_config, pretrained(folder), low_words, args, **data)
 
 
 def logs(trainer, names=("loss", "grad_norm", "learning_rate", "eval_loss")):

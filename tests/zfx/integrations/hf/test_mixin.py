@@ -195,6 +195,26 @@ def test_sft_with_checkpointing_and_varying_lengths_stays_compiled_and_equals_dd
     assert_same(result, on_ddp(jobs.make_sft_trainer, **EVALUATED))
 
 
+def with_reference(make, folder, stage, **changes):
+    trainer = make(folder, jobs.zero(stage), **changes)
+    trainer.train()
+    assert not any(parameter.requires_grad for parameter in trainer.ref_model.parameters())
+    assert Engine.of(trainer.ref_model).shards_weights == (stage == 3)
+    return jobs.logs(trainer), jobs.weights(trainer)
+
+
+SYNCED = {"sync_ref_model": True, "ref_model_sync_steps": 2}
+
+
+@pytest.mark.parametrize(
+    ("make", "stage", "changes"),
+    [(jobs.make_dpo_trainer, 2, SYNCED), (jobs.make_dpo_trainer, 3, SYNCED), (jobs.make_grpo_trainer, 3, {})],
+    ids=["dpo-2", "dpo-3", "grpo-3"],
+)
+def test_a_reference_model_is_frozen_and_sharded_and_gives_ddps_result(pair, on_ddp, tmp_path, make, stage, changes):
+    assert_same(pair.run(with_reference, make, tmp_path, stage, **changes)[0], on_ddp(make, **changes), 1e-3)
+
+
 PACKED = {"packing": True, "max_length": 20, "per_device_train_batch_size": 1, "max_steps": 6}
 
 
