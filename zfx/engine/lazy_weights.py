@@ -18,7 +18,7 @@ from zfx import torch_private
 from zfx.errors import ZfxError
 from zfx.ir.dtypes import MATMUL_FUNCTIONS, lower_operands, reconcile
 from zfx.ir.effects import schema_of
-from zfx.parameters.in_place import Leading
+from zfx.parameters.tensors import Leading
 from zfx.runtime.comm.rank_sync import Kind
 from zfx.runtime.device.streams import Event
 from zfx.runtime.machine import Machine

@@ -6,10 +6,10 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from zfx.errors import ZfxError
-from zfx.parameters.in_place import Derived
 from zfx.parameters.pickling import refuse_other_rows
 from zfx.parameters.references import Reference, master_of
 from zfx.parameters.sharded import Master, distribute_like
+from zfx.parameters.tensors import Derived
 
 # torch's elementwise optimizers keep these as plain scalars, even for a parameter that is a scalar itself.
 COUNTERS = {"step", "mu_product", "eta", "mu"}

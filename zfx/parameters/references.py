@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from zfx import torch_private
-from zfx.parameters.in_place import Leading
 from zfx.parameters.op_names import call_with, name_of, tensors_in
 from zfx.parameters.sharded import catch_gradients, user_attributes
+from zfx.parameters.tensors import Leading
 
 
 class _Same(torch.Tensor):

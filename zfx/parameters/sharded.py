@@ -18,9 +18,10 @@ from zfx import torch_private
 from zfx.errors import ZfxError
 from zfx.ir.layout import Slot
 from zfx.parameters import mirrors
-from zfx.parameters.in_place import Derived, GuardedShard, Leading, run_as_if_whole
 from zfx.parameters.op_names import POINTERS, TO_PYTHON, call_with, name_of, tensors_in
 from zfx.parameters.pickling import for_pickle
+from zfx.parameters.routing import run_as_if_whole
+from zfx.parameters.tensors import Derived, GuardedShard, Leading
 
 OWN_PROPERTIES = ("grad", "requires_grad", "is_leaf", "grad_fn", "_version", "grad_dtype", "shape", "ndim")
 NOT_THE_USERS = {"gradient_hooks", "accumulation_hooks", "_is_param"}
