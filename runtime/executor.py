@@ -1,11 +1,11 @@
-"""The executor: binds generated code to a store's memory and streams, and runs it."""
+"""The executor: binds generated code to a model's memory and streams, and runs it in step with the other ranks."""
 
 import contextlib
 import functools
 import itertools
 import linecache
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -15,15 +15,17 @@ from zfx import torch_private
 from zfx.errors import ZfxError
 from zfx.ir import ops
 from zfx.ir.effects import Aliases
-from zfx.ir.graph import find, info, op_name, operands, value_of
+from zfx.ir.graph import SIZE_NAMESPACE, bucket_of, find, info, op_name, operands, value_of
 from zfx.ir.values import Phase, Role, StreamName, Tier
 from zfx.lowering.codegen import Watcher, generate
-from zfx.lowering.schedule import Action, Instruction, Schedule, fused_cast, schedule
-from zfx.runtime.comm.rank_sync import Kind, Request, digest
+from zfx.lowering.schedule import Action, Instruction, Schedule, schedule
+from zfx.runtime.comm.rank_sync import digest
+from zfx.runtime.comm.requests import Kind, Request, slots_digest
+from zfx.runtime.device.cpu_ops import CPU_OPS
 from zfx.runtime.fusion import run_segment
-from zfx.runtime.kernels import kernels_for
-from zfx.runtime.machine import Machine
 from zfx.runtime.memory.buffers import Buffer
+from zfx.runtime.model_store import ModelStore
+from zfx.runtime.operations import Operations, describe
 from zfx.runtime.optimizer_step import Step
 from zfx.runtime.randomness import random_state, replay
 
@@ -34,13 +36,18 @@ class Program:
     """One phase of a rewritten graph, ready to run."""
 
     def __init__(
-        self, graph: Graph, phase: Phase, store: Machine, plan: Schedule | None = None, watcher: Watcher | None = None
+        self,
+        graph: Graph,
+        phase: Phase,
+        store: ModelStore,
+        plan: Schedule | None = None,
+        watcher: Watcher | None = None,
     ) -> None:
         self.phase, self.store = phase, store
         self.aliases = Aliases(graph)
         self.schedule = plan or schedule(graph, phase, self.aliases)
-        self.code = generate(graph, self.schedule, self.aliases, store.device.torch_device.type == "cpu", watcher)
-        self.collectives = [(node.target, value_of(node).bucket) for node in find(graph, *ops.COLLECTIVES, phase=phase)]
+        on_cpu = store.device.torch_device.type == "cpu"
+        self.code = generate(graph, self.schedule, self.aliases, CPU_OPS if on_cpu else None, watcher)
         self.packed: dict[int, set[int]] = {}
         """The slots of each bucket that get a gradient."""
         for node in find(graph, ops.pack, ops.pack_rows, phase=phase):
@@ -49,12 +56,12 @@ class Program:
         self.slots_read: dict[int, set[int]] = {}
         for bucket, index in (self._slot(*node.args) for node in find(graph, ops.unpack, phase=phase)):
             self.slots_read.setdefault(bucket, set()).add(index)
-        order = [(op is ops.all_gather, bucket) for op, bucket in self.collectives]
-        self.digest = digest(phase, order, sorted((bucket, sorted(slots)) for bucket, slots in self.packed.items()))
-        self._gather_kind = Kind.GATHER_FOR_BACKWARD if phase is Phase.BACKWARD else Kind.GATHER
+        self.turns = _turns(self.schedule)
         states = map(value_of, find(graph, ops.state, phase=phase))
         self._copies_host_weights = any((value.role, value.tier) == (Role.WEIGHT, Tier.CPU) for value in states)
         self._step: Step | None = None
+        self._sizes: Mapping[str, int] = {}
+        self._buffers: dict[Node, Buffer] = {}
         self._bound: tuple[bool, Callable[..., Any]] | None = None
         # Tracebacks show the generated line that failed.
         filename = f"<zfx {phase} {next(_SERIAL)}>"
@@ -69,65 +76,124 @@ class Program:
     # Running.
 
     def run(
-        self, values: list[Any], lent: dict[str, Any], tangents: dict[int, Any], doing: str, last: bool = False
+        self,
+        values: list[Any],
+        lent: dict[str, Any],
+        tangents: dict[int, Any],
+        doing: str,
+        last: bool = False,
+        sizes: Mapping[str, int] | None = None,
     ) -> Any:
         """Gives the phase's results. `last` says that the call needs no collective after these."""
-        store = self.store
-        requests = [
-            Request(self._gather_kind if op is ops.all_gather else store.reduction_kind(bucket), store.id, bucket)
-            for op, bucket in self.collectives
-            if bucket is not None and (op is ops.all_gather or not store.stays_local(bucket))
-        ]
-        announced = hash((self.digest, *requests)) >> 1
-        with store.guarded(), store.following(requests, announced, doing, last):
-            return self._call(values, lent, tangents)
+        store, self._sizes = self.store, sizes or {}
+        with store.guarded():
+            store.sync.announce([self._request(node)[0] for node in self.turns], doing, last)
+            with self._failing_safely():
+                return self._call(values, lent, tangents)
 
-    def run_update(self, step: Step) -> None:
-        """The ranks have agreed on the step already."""
-        store = self.store
-        self._function()  # If there is no memory for it, nothing has changed yet.
-        self._step = step
+    @contextlib.contextmanager
+    def _failing_safely(self) -> Iterator[None]:
         try:
-            with store.updating(), store.guarded(), store.following((), 0, "optimizer.step()"):
-                self._call([], {}, {})
-            for bucket, groups in step.members.items():
-                store.states[bucket].note_change(itertools.chain(*groups.values()))
+            yield
         except BaseException as error:
-            store.stop(error)
+            self.store.sync.note_failure(error)
+            if self.store.device.failure.error is None and self.store.sync.fault is None:
+                self.store.device.join()  # The caller may catch the error, and run another program in the arena.
             raise
-        finally:
-            self._step = None
 
-    def _function(self) -> tuple[bool, Callable[..., Any]]:
+    def begin_update(self, step: Step) -> Callable[[], None]:
+        """Measures the gradients, which changes nothing. Gives what does the rest, once all ranks are known to."""
+        store, self._step = self.store, step
+        rest = self._function()([], {}, {})
+
+        def advance() -> None:
+            with store.guarded(), self._running():
+                next(rest, None)
+
+        def finish() -> None:
+            try:
+                with store.updating():
+                    advance()
+                for bucket, groups in step.members.items():
+                    store.states[bucket].note_change(itertools.chain(*groups.values()))
+            except BaseException as error:
+                store.stop(error)
+                raise
+            finally:
+                self._step = None
+
+        advance()
+        return finish
+
+    def _function(self) -> Callable[..., Any]:
         profiling = torch_private.is_profiling()
         if self._bound is None or self._bound[0] != profiling:
             with torch.inference_mode(False):
                 self._bound = (profiling, self._bind(profiling))
-        return self._bound
+        return self._bound[1]
 
     def _call(self, *arguments: Any) -> Any:
-        profiling, function = self._function()
+        function = self._function()
+        with self._running():
+            return function(*arguments)
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        profiling = torch_private.is_profiling()
         named = torch.profiler.record_function(f"zfx::{self.phase}") if profiling else contextlib.nullcontext()
         with named, torch.no_grad(), torch_private.without_autocast():
-            results = function(*arguments)
+            yield
         # The caller may edit host weights next, and a GPU's copies to and from them run behind its back.
         for name in (StreamName.TO_DEVICE, StreamName.TO_HOST) if self._copies_host_weights else ():
-            if (event := self.store.streams[name].record()) is not None:
+            if (event := self.store.device.streams[name].record()) is not None:
                 event.synchronize()
-        return results
+
+    # Taking turns.
+
+    def _request(self, node: Node) -> tuple[Request, set[int]]:
+        """What to ask of the other ranks, and the slots for which this one brings a gradient."""
+        kind, bucket = self.turns[node], bucket_of(node)
+        if bucket is None:
+            value = value_of(node)
+            shape = [
+                eval(size, SIZE_NAMESPACE | dict(self._sizes)) for size in value.symbolic_shape or ()
+            ] or value.shape
+            facts = digest(op_name(node), info(node).axes, node.args[1:], value.dtype, tuple(shape))
+            return Request(kind, self.store.id, 0, facts), set()
+        slots = self.packed[bucket] if kind.reduces else set()
+        slots = slots | self.store.gradient(bucket).used if kind is Kind.REDUCE_HELD else slots
+        return Request(kind, self.store.id, bucket, slots_digest(slots)), slots
+
+    def _take_turn(self, node: Node) -> None:
+        if node in self.turns and self.store.world.size > 1:
+            request, slots = self._request(node)
+            self.store.sync.take_turn(request, describe(node, self.store), slots)
+
+    def _begin_reduction(self, node: Node, bucket: int) -> None:
+        gradient = self.store.gradient(bucket)
+        gradient.prepare()  # Whatever can fail does so before the other ranks count on this one.
+        self._take_turn(node)
+        gradient.open(self.packed[bucket], is_counted=node in self.turns)
 
     # Binding.
 
-    def _bind(self, profiling: bool) -> Callable[..., Any]:
-        store, device = self.store, self.store.device.torch_device
-        arenas = {tier: store.arena(tier, nbytes) for tier, nbytes in self.schedule.arena_bytes.items()}
-        store.programs.add(self)
+    def _place(self, blocks: Mapping[Tier, torch.Tensor]) -> dict[Node, Buffer]:
         buffers = {}
         for node, offset in self.schedule.offsets.items():
             value = value_of(node)
-            tensor = arenas[value.tier][offset : offset + value.nbytes].view(value.dtype)
-            buffers[node] = Buffer.of(tensor, value, store.states[operands(node)[0]].bucket)
-        names: dict[str, Any] = self.code.constants | {str(name): stream for name, stream in store.streams.items()}
+            tensor = blocks[value.tier][offset : offset + value.nbytes].view(value.dtype)
+            buffers[node] = Buffer.of(tensor, value, self.store.states[operands(node)[0]].bucket)
+        return buffers
+
+    def _take_memory(self) -> None:
+        arena = self.store.arena
+        self._buffers = self._place({tier: arena.block(tier, size) for tier, size in self.schedule.arena_bytes.items()})
+        arena.tenants.add(self)
+
+    def _bind(self, profiling: bool) -> Callable[..., Any]:
+        store, device = self.store, self.store.device.torch_device
+        self._take_memory()
+        names: dict[str, Any] = self.code.constants | {str(name): each for name, each in store.device.streams.items()}
         names |= {"await_weights": store.await_weights, "fused": run_segment}
         names |= {"zeros": lambda shape, dtype: torch.zeros(shape, dtype=dtype, device=device)}
         names |= {"random_state": random_state, "replay": replay}
@@ -135,96 +201,93 @@ class Program:
             if node.target in (ops.unpack, ops.pack, ops.pack_rows):
                 buffer, parameter = operands(node)[:2] if node.target is ops.unpack else operands(node)[1:3]
                 bucket, index = self._slot(buffer, parameter)
-                names[name] = store.states[bucket].bucket.slots[index].view(self._operand(buffer, buffers)().tensor)
+                names[name] = store.states[bucket].bucket.slots[index].view(self._operand(buffer)().tensor)
             else:
                 args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda source: names[f"v_{source.name}"])
                 names[name] = node.target(*args, **kwargs)  # type: ignore[operator]
         for name, instruction in self.code.operations.items():
             assert instruction.node is not None
-            operation = self._operation(instruction, instruction.node, buffers)
+            operation = self._operation(instruction, instruction.node)
             label = f"zfx::{op_name(instruction.node)} {info(instruction.node).module}".strip()
             names[name] = _named(label, operation) if profiling and instruction.action is Action.RUN else operation
         exec(self._compiled, names)
         return names.pop(str(self.phase))
 
     def unbind(self) -> None:
-        self._bound = None
+        self._bound, self._buffers = None, {}
 
-    def _operand(self, node: Node, buffers: dict[Node, Buffer]) -> Callable[[], Buffer]:
-        root, span = self.aliases.root(node), value_of(node).span
-        if root.target is ops.allocate:
-            fixed = buffers[root]
-        else:
-            kind, bucket = operands(root)
-            state = self.store.states[bucket]
-            declared = state.types.get("moment0" if kind.startswith("moment") else kind)
-            if declared != value_of(root).but(in_flight=False):
-                raise ZfxError(
-                    f"A pass made the {kind} of {state.bucket.label} {value_of(root)}, but it is {declared}."
-                )
-            span = span or state.tables.everything
-            if kind == "gradient":
-                return lambda: state.gradient.buffer.piece(span)
-            if kind.startswith("moment"):
-                number = int(kind.removeprefix("moment"))
-                return lambda: self._step.moment(bucket, number).piece(span)  # type: ignore[union-attr]
-            fixed = getattr(state, kind)
-        fixed = fixed.piece(span) if span else fixed
+    def _temporary(self, root: Node) -> Callable[[], Buffer]:
+        fixed = self._buffers[root]
         return lambda: fixed
 
-    def _operation(self, instruction: Instruction, node: Node, buffers: dict[Node, Buffer]) -> Callable[[], None]:
-        if node.target is ops.grad_norm:
-            return lambda: self._step.grad_norm()  # type: ignore[union-attr]
-        bucket = value_of(node).bucket
-        assert bucket is not None
+    def _operand(self, node: Node) -> Callable[[], Buffer]:
+        root, span = self.aliases.root(node), value_of(node).span
+        if root.target is ops.allocate:
+            whole = self._temporary(root)
+            return (lambda: whole().piece(span)) if span else whole
+        kind, bucket = operands(root)
+        state, value = self.store.states[bucket], value_of(root).but(in_flight=False)
+        declared = state.moment_type(value.dtype) if value.role is Role.MOMENT else state.types.get(kind)
+        if declared != value:
+            raise ZfxError(f"A pass made the {kind} of {state.bucket.label} {value_of(root)}, but it is {declared}.")
+        span = span or state.tables.everything
+        if value.role is Role.GRADIENT:
+            return lambda: state.gradient.buffer.piece(span)
+        if value.role is Role.MOMENT:
+            return lambda: self._step.moment(bucket, kind).piece(span)  # type: ignore[union-attr]
+        fixed = getattr(state, kind).piece(span)
+        return lambda: fixed
+
+    def _operation(self, instruction: Instruction, node: Node) -> Callable[..., Any]:
+        bucket = bucket_of(node)
         if instruction.action is Action.BEGIN_REDUCTION:
-            return functools.partial(self.store.begin_reduction, bucket, self.packed[bucket])
-        operation = self._bucket_operation(instruction, node, bucket, buffers)
-        if self.phase is not Phase.UPDATE:
-            return operation
-        return lambda: operation() if bucket in self._step.members else None  # type: ignore[union-attr]
+            return functools.partial(self._begin_reduction, node, bucket)
+        operations = Operations(instruction, self.store, self.aliases, self._operand, lambda: self._step)  # type: ignore[arg-type, return-value]
+        if instruction.action is Action.BEGIN_EXCHANGE:
+            return operations.begin_exchange
+        issue = operations.bind()
+        if self.phase is Phase.UPDATE and bucket is not None:
+            return lambda: issue() if self._step is None or bucket in self._step.members else None
+        if node not in self.turns or self.turns[node].reduces:
+            return issue
 
-    def _bucket_operation(
-        self, instruction: Instruction, node: Node, bucket: int, buffers: dict[Node, Buffer]
-    ) -> Callable[[], None]:
-        store, stream, args = self.store, instruction.stream, operands(node)
-        state = store.states[bucket]
-        source, target = (self._operand(operand, buffers) for operand in args[:2])
-        scale = args[2] if len(args) > 2 else 1.0
-        if node.target is ops.update:
-            moments = [self._operand(moment, buffers) for moment in args[2]]
-            cast = fused_cast(node)
-            weight = self._operand(operands(cast)[1], buffers) if cast else lambda: None
-            return lambda: self._step.update(bucket, source(), target(), [m() for m in moments], weight(), stream)  # type: ignore[union-attr]
-        if node.target in ops.REDUCTIONS:
-            return lambda: store.reduce(bucket, source(), target(), scale)
-        if node.target is ops.accumulate:
-            return lambda: store.accumulate(bucket, source(), target(), scale, stream)
+        def in_turn(*exchange: Any) -> None:
+            self._take_turn(node)
+            issue(*exchange)
 
-        def gather() -> None:
-            store.all_gather(bucket, source(), target(), self._gather_kind)
-            if instruction.carries is not None:
-                state.ready = store.streams[StreamName.GATHER].record()
-
-        def convert() -> None:
-            master, rounded = source(), target()
-            table = state.tables.table(master.span, master.base, rounded.base)
-            combine = kernels_for(master.tensor.device).combine
-            store.streams[stream].submit(functools.partial(combine, table, master.tensor, rounded.tensor))
-
-        value = value_of(args[0])
-        reads_earlier_sum = self.phase is Phase.BACKWARD and (value.role, value.tier) == (Role.GRADIENT, Tier.NVME)
-
-        def transfer() -> None:
-            if not (reads_earlier_sum and store.gradient(bucket).overwrites):
-                store.transfer(bucket, source(), target(), stream)
-
-        return gather if node.target is ops.all_gather else convert if node.target is ops.cast else transfer
+        return in_turn
 
 
-def _named(label: str, operation: Callable[[], None]) -> Callable[[], None]:
-    def run() -> None:
+def _turns(plan: Schedule) -> dict[Node, Kind]:
+    """The nodes before which a rank needs the others. One turn covers all that reduces a bucket.
+
+    The update needs none: ranks agree on the step.
+    """
+    turns: dict[Node, Kind] = {}
+    begun: dict[int | None, Node] = {}
+    held: set[int | None] = set()
+    for instruction in plan.instructions if plan.phase is not Phase.UPDATE else ():
+        if (node := instruction.node) is None:
+            continue
+        bucket = bucket_of(node)
+        if instruction.action is Action.BEGIN_REDUCTION:
+            begun[bucket] = node
+        elif node.target is ops.accumulate_locally:
+            held.add(bucket)
+            if begun[bucket] in turns:
+                turns[begun[bucket]] = Kind.REDUCE_LOCAL
+        elif node.target in ops.COLLECTIVES and bucket is None:
+            turns[node] = Kind.EXCHANGE
+        elif node.target in ops.REDUCTIONS:
+            turns[begun[bucket]] = Kind.REDUCE_HELD if bucket in held else Kind.REDUCE
+        elif node.target is ops.all_gather:
+            turns[node] = Kind.GATHER_FOR_BACKWARD if plan.phase is Phase.BACKWARD else Kind.GATHER
+    return turns
+
+
+def _named(label: str, operation: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*values: Any) -> Any:
         with torch.profiler.record_function(label):
-            operation()
+            return operation(*values)
 
     return run

@@ -1,4 +1,4 @@
-"""One optimizer step: what the `grad_norm` and `update` nodes do."""
+"""One optimizer step: what the `squared_norm`, `grad_norm` and `update` nodes do."""
 
 import functools
 from collections.abc import Callable
@@ -7,11 +7,10 @@ from dataclasses import dataclass, field
 import torch
 
 from zfx.ir.values import StreamName
-from zfx.runtime.comm.rank_sync import lost_contact
 from zfx.runtime.kernels import AdamRule, SgdRule, kernels_for
-from zfx.runtime.machine import HOST, Machine
 from zfx.runtime.memory.bucket_store import Gradient
 from zfx.runtime.memory.buffers import Buffer
+from zfx.runtime.model_store import ModelStore
 
 Members = dict[int, dict[int, tuple[int, ...]]]
 """For each bucket and parameter group, the slots to update."""
@@ -30,9 +29,27 @@ class Scalars:
 
 
 @dataclass
-class Step:
-    store: Machine
+class Measurement:
+    store: ModelStore
     members: Members
+
+    def squared_norm(self) -> torch.Tensor:
+        store, device = self.store, self.store.device.torch_device
+        chosen = [
+            square
+            for bucket, groups in self.members.items()
+            for square in _squares(store.gradient(bucket), set().union(*groups.values()))
+        ]
+        totals = _total(chosen, device).repeat(2)
+        if store.scaler is not None:
+            # As they arrived, since clipping by value hides an infinity.
+            reduced = (gradient for gradient in store.gradients() if gradient.reductions)
+            totals[1] += _total([square for gradient in reduced for square in gradient.squares.values()], device)
+        return totals
+
+
+@dataclass
+class Step(Measurement):
     rules: list[AdamRule | SgdRule]
     rates: torch.Tensor
     steps: torch.Tensor
@@ -40,15 +57,15 @@ class Step:
     takes_part: torch.Tensor
     """Ones where `steps` is to be counted up."""
     first_slots: list[int]
-    moment: Callable[[int, int], Buffer]
+    moment: Callable[[int, str], Buffer]
     max_norm: float | None
     other_squares: torch.Tensor | None
     """The squared norm of the optimizer's gradients outside this model."""
     norm: torch.Tensor | None = None
     _scalars: dict[torch.device, Scalars] = field(default_factory=dict)
 
-    def grad_norm(self) -> None:
-        squares, overflowed = measure(self.store, self.members)
+    def grad_norm(self, totals: torch.Tensor) -> None:
+        squares, overflowed = totals[0], ~totals[1].isfinite()
         others = self.other_squares
         self.norm = (squares if others is None else squares + others).sqrt()
         overflowed = overflowed if others is None else overflowed | ~others.isfinite()
@@ -82,7 +99,7 @@ class Step:
             self._scalars[device] = next(iter(self._scalars.values())).to(device)
         scalars, groups = self._scalars[device], self.members[bucket]
         bases = (master.base, gradient.base, master.base if weight is None else weight.base)
-        kernels, stream = kernels_for(device), self.store.streams[on]
+        kernels, stream = kernels_for(device), self.store.device.streams[on]
         for group, slots in groups.items():
             stream.submit(
                 functools.partial(
@@ -121,30 +138,7 @@ def _squares(gradient: Gradient, slots: set[int]) -> list[torch.Tensor]:
 
 def _total(squares: list[torch.Tensor], device: torch.device) -> torch.Tensor:
     total = torch.zeros((), dtype=torch.float32, device=device)
-    for place in {HOST, device}:
+    for place in {torch.device("cpu"), device}:
         if terms := [square for square in squares if square.device == place]:
             total += torch.cat(terms).sum(dtype=torch.float64).to(device)
     return total
-
-
-def measure(store: Machine, members: Members) -> tuple[torch.Tensor, torch.Tensor]:
-    """The global squared norm of some gradients, and whether any of the model's has overflowed."""
-    device = store.device.torch_device
-    chosen = [
-        square
-        for bucket, groups in members.items()
-        for square in _squares(store.gradient(bucket), set().union(*groups.values()))
-    ]
-    totals = _total(chosen, device).repeat(2)
-    if store.scaler is not None:
-        # As they arrived, since clipping by value hides an infinity.
-        arrived = [
-            square for gradient in store.gradients() if gradient.reductions for square in gradient.squares.values()
-        ]
-        totals[1] += _total(arrived, device)
-    if store.states and store.states[0].bucket.ways > 1:
-        try:
-            store.reductions.all_reduce(totals)
-        except RuntimeError as error:
-            raise lost_contact("the all_reduce of the gradient norm", error) from error
-    return totals[0], ~totals[1].isfinite()

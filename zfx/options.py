@@ -4,7 +4,7 @@ import difflib
 import math
 import os
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -13,6 +13,8 @@ import torch
 from zfx.errors import OptionError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+MESH_AXES = ("replicate", "shard")
+MeshShape = tuple[tuple[str, int], ...]
 BYTE_UNITS = {"": 1, "b": 1} | {
     prefix + suffix: base ** (power + 1)
     for power, prefix in enumerate("kmgt")
@@ -59,15 +61,21 @@ class Options:
     loss_scale: LossScale = field(default_factory=LossScale)
     timeout: float = 1800.0
     """Seconds that a rank waits for the others."""
+    mesh: MeshShape | None = None
+    reduce_dtype: str | None = None
+    """In which gradients travel and are summed. By default, the dtype in which backward made them."""
+    predivide: float = 1.0
+    """Gradients are divided by this before they travel, so that a sum in fp16 doesn't overflow."""
 
     def __post_init__(self) -> None:
         _require_choice("stage", self.stage, (0, 1, 2, 3, "auto"))
         _require_choice("precision", self.precision, (*DTYPES, None))
         _require_choice("grad_dtype", self.grad_dtype, (*DTYPES, None))
+        _require_choice("reduce_dtype", self.reduce_dtype, (*DTYPES, None))
         _require_choice("fuse", self.fuse, (False, True))
         for name in ("offload_optimizer", "offload_params"):
             _require_choice(name, getattr(self, name), ("cpu", "nvme", None))
-        for name in ("bucket_size", "staging_size", "timeout", "memory_budget"):
+        for name in ("bucket_size", "staging_size", "timeout", "memory_budget", "predivide"):
             if getattr(self, name) is not None:
                 _require_number(name, getattr(self, name), above=0)
         for name in ("prefetch_depth", "prefetch_size", "persistence_threshold"):
@@ -93,6 +101,8 @@ class Options:
         given = {name: value for name, value in keywords.items() if value is not None or name == "stage"}
         if isinstance(given.get("memory_budget"), str):
             given["memory_budget"] = parse_bytes(given["memory_budget"])
+        if "mesh" in given:
+            given["mesh"] = _mesh_shape(given["mesh"])
         if "offload_dir" in given:
             given["offload_dir"] = os.fspath(given["offload_dir"])
         if "passes" in given:
@@ -107,9 +117,24 @@ class Options:
         """The dtype that forward and backward see for a parameter or input of `dtype`."""
         return DTYPES[self.precision] if self.precision and dtype.is_floating_point else dtype
 
+    def wire_dtype(self, working: torch.dtype) -> torch.dtype:
+        """The dtype in which gradients are packed and reduced."""
+        return DTYPES[self.reduce_dtype] if self.reduce_dtype else working
+
     def gradient_dtype(self, master: torch.dtype) -> torch.dtype:
         # Gradients are held unscaled, so 16-bit ones need bf16's range even under fp16.
         return torch.bfloat16 if self.grad_dtype in ("bf16", "fp16") else master
+
+
+def _mesh_shape(mesh: Any) -> MeshShape:
+    if not isinstance(mesh, Mapping | tuple):
+        raise OptionError(f'mesh must be a DeviceMesh, or sizes as in {{"replicate": 2, "shard": 4}}, not {mesh!r}.')
+    sizes = dict(mesh)
+    for axis, size in sizes.items():
+        _require_choice("mesh axis", axis, MESH_AXES)
+        if type(size) is not int or size < 1:
+            raise OptionError(f"The mesh axis {axis} must have a whole number of ranks, at least 1, not {size!r}.")
+    return tuple((axis, sizes[axis]) for axis in MESH_AXES if axis in sizes)
 
 
 def parse_bytes(text: str) -> int:

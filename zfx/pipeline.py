@@ -1,12 +1,14 @@
 """A stage is a list of passes. This module makes the list and runs it."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from torch.fx import Graph
 
 from zfx.errors import OptionError
 from zfx.ir.graph import copy_graph
-from zfx.ir.setting import Pass, Setting
+from zfx.ir.pass_spec import BUILT_IN, PassSpec
+from zfx.ir.setting import Accumulation, Pass, Setting
 from zfx.ir.skeleton import StateTypes, declared_state, skeleton
 from zfx.ir.verify import infer_types, verify
 from zfx.passes.compute.cross_entropy import cross_entropy
@@ -21,25 +23,16 @@ from zfx.passes.memory.recompute_elementwise import recompute_elementwise
 from zfx.passes.memory.rematerialize import rematerialize
 from zfx.passes.overlap.late_waits import late_waits
 from zfx.passes.overlap.prefetch import prefetch
+from zfx.passes.parallel.hybrid import hybrid
 from zfx.passes.zero.bucket import bucket
+from zfx.passes.zero.no_sync import no_sync
 from zfx.passes.zero.precision import precision
 from zfx.passes.zero.replicate import replicate
 from zfx.passes.zero.shard_gradients import shard_gradients
 from zfx.passes.zero.shard_optimizer import shard_optimizer
 from zfx.passes.zero.shard_weights import shard_weights
 
-OPTIONAL = (
-    "simplify",
-    "decompose",
-    "cross_entropy",
-    "recompute",
-    "recompute_elementwise",
-    "scatter_rows",
-    "prefetch",
-    "late_waits",
-    "fuse",
-)
-"""Passes that change speed or memory, and no result beyond its rounding."""
+OPTIONAL = tuple(name for name, spec in BUILT_IN.items() if spec.optional)
 
 
 def built_in_passes(setting: Setting) -> dict[str, Pass]:
@@ -61,7 +54,9 @@ def built_in_passes(setting: Setting) -> dict[str, Pass]:
         (shard_gradients, strategy.stage >= 2 or offloads),
         (shard_weights, strategy.stage == 3),
         (prefetch, strategy.stage == 3),
+        (hybrid, setting.layout.replicas > 1),
         (offload, offloads),
+        (no_sync, setting.accumulation is not Accumulation.SYNCED),
         (late_waits, True),
         (fuse, setting.options.fuse),
     ]
@@ -86,16 +81,22 @@ def passes_for(setting: Setting) -> dict[str, Pass]:
     return dict(named)
 
 
+def spec_of(name: str, rewrite: Pass, setting: Setting) -> PassSpec:
+    """A stand-in for a built-in pass has that one's. A user's pass that declares nothing has to keep everything."""
+    default = PassSpec(name) if rewrite in setting.options.passes else BUILT_IN.get(name, PassSpec(name))
+    return replace(getattr(rewrite, "spec", default), name=name)
+
+
 def rewrite_steps(trace: Graph, setting: Setting, passes: dict[str, Pass] | None = None) -> Iterator[tuple[str, Graph]]:
     """Gives the verified graph after each pass. The next pass edits it, so copy it to keep it."""
     graph = copy_graph(trace)
-    applied: list[str] = []
+    applied: list[PassSpec] = []
     summary = None
     for name, rewrite in (passes_for(setting) if passes is None else passes).items():
         graph = rewrite(graph, setting)
         if not isinstance(graph, Graph):
             raise OptionError(f"The pass {name} gave {type(graph).__name__}: it must return the torch.fx.Graph.")
-        applied.append(name)
+        applied.append(spec_of(name, rewrite, setting))
         infer_types(graph, name)
         summary = verify(graph, setting, applied, summary)
         yield name, graph

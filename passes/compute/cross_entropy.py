@@ -8,12 +8,14 @@ from torch.fx import Graph, Node
 
 from zfx.ir.effects import Aliases
 from zfx.ir.graph import Cursor, find, operands, substitute, value_of
+from zfx.ir.pass_spec import declare
 from zfx.ir.setting import Setting
 from zfx.ir.values import Value
 
 aten = torch.ops.aten
 
 
+@declare(optional=True)
 def cross_entropy(graph: Graph, setting: Setting) -> Graph:
     aliases = Aliases(graph)
 

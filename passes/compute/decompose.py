@@ -12,6 +12,7 @@ from torch.fx import Graph, Node
 
 from zfx.ir.effects import Aliases
 from zfx.ir.graph import Cursor, find, operands, substitute, value_of
+from zfx.ir.pass_spec import declare
 from zfx.ir.setting import Setting
 from zfx.ir.values import Value
 
@@ -21,6 +22,7 @@ BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 MOST_SCORES = 1 << 24  # Beyond this, the kernel's small memory matters more.
 
 
+@declare(optional=True)
 def decompose(graph: Graph, setting: Setting) -> Graph:
     aliases = Aliases(graph)
     nodes = find(graph, FORWARD, BACKWARD)

@@ -13,6 +13,7 @@ from torch.fx import Graph, Node
 from zfx.ir import ops
 from zfx.ir.effects import Aliases, is_pointwise, is_pure, is_view, remove_dead_code
 from zfx.ir.graph import Cursor, add_item, add_node, find, info, operands, phase_of
+from zfx.ir.pass_spec import declare
 from zfx.ir.segment import Segment
 from zfx.ir.setting import Setting
 from zfx.ir.values import Info, Phase
@@ -44,6 +45,7 @@ def is_fusable(node: Node) -> bool:
     return is_pointwise(node) or (hasattr(op, "tags") and op.overloadpacket.__name__ in FUSABLE)
 
 
+@declare(optional=True)
 def fuse(graph: Graph, setting: Setting) -> Graph:
     aliases = Aliases(graph)
     _join_producers(graph, aliases)

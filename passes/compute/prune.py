@@ -11,12 +11,14 @@ from torch.fx import Graph, Node
 from zfx.ir import ops
 from zfx.ir.effects import Aliases, remove_dead_code, written_by
 from zfx.ir.graph import Cursor, erase, find, info, operands, phase_of, substitute, value_of
+from zfx.ir.pass_spec import Property, declare
 from zfx.ir.setting import Setting
 from zfx.ir.values import Phase, Value
 
 aten = torch.ops.aten
 
 
+@declare(gives=Property.PRUNED)
 def prune(graph: Graph, setting: Setting) -> Graph:
     _cut_at_outputs(graph, setting)
     zero = _zero_nodes(graph, setting.tangents) if setting.tangents is not None else set()

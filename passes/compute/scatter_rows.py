@@ -11,12 +11,14 @@ from torch.fx import Graph, Node
 from zfx.ir import ops
 from zfx.ir.effects import Aliases, remove_dead_code
 from zfx.ir.graph import Cursor, find, operands, phase_of, value_of
+from zfx.ir.pass_spec import Property, declare
 from zfx.ir.setting import Setting
 from zfx.ir.values import Phase
 
 aten = torch.ops.aten
 
 
+@declare(needs=Property.BUCKETED, optional=True)
 def scatter_rows(graph: Graph, setting: Setting) -> Graph:
     aliases = Aliases(graph)
     position = {node: index for index, node in enumerate(graph.nodes)}

@@ -8,6 +8,7 @@ from torch.fx import Graph, Node
 from zfx.ir import ops
 from zfx.ir.effects import Aliases, is_pure, remove_dead_code
 from zfx.ir.graph import find, operands, phase_of, substitute, value_of
+from zfx.ir.pass_spec import declare
 from zfx.ir.setting import Setting
 from zfx.ir.values import Phase
 
@@ -17,6 +18,7 @@ RESHAPES = (aten.view.default, aten.reshape.default)
 KEEP_VALUES_IF_SHAPE_STAYS = (*RESHAPES, aten.expand.default)
 
 
+@declare(optional=True)
 def simplify(graph: Graph, setting: Setting) -> Graph:
     aliases = Aliases(graph)
     outputs = {aliases.root(output) for end in find(graph, ops.results) for output in end.all_input_nodes}

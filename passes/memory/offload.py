@@ -1,6 +1,7 @@
 """ZeRO-Offload and ZeRO-Infinity: moves state to the host or to disk, and streams it in pieces of bounded size."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
@@ -8,6 +9,7 @@ from torch.fx import Graph, Node
 from zfx.ir import ops
 from zfx.ir.effects import Aliases, remove_dead_code
 from zfx.ir.graph import Cursor, erase, find, info, operands, retype, value_of
+from zfx.ir.pass_spec import Property, declare
 from zfx.ir.setting import Setting
 from zfx.ir.values import Phase, Role, Span, Tier
 
@@ -15,6 +17,7 @@ TIERS = list(Tier)
 PIECE_ALIGNMENT = 4096  # elements, so that a piece of any dtype starts on a disk block
 
 
+@declare(needs=Property.SHARDED_GRADIENTS, gives=Property.OFFLOADED)
 def offload(graph: Graph, setting: Setting) -> Graph:
     aliases = Aliases(graph)
     for node in graph.nodes:
@@ -27,7 +30,7 @@ def offload(graph: Graph, setting: Setting) -> Graph:
     for node in find(graph, ops.all_gather):
         if value_of(node.args[0]).tier is not Tier.DEVICE:
             _fetch_before_gather(node, setting)
-    for node in find(graph, ops.reduce_scatter):
+    for node in find(graph, *ops.REDUCTIONS):
         if value_of(node).tier is not Tier.DEVICE:
             _offload_after_reduction(node, setting)
     _stream_updates(graph, setting)
@@ -71,12 +74,13 @@ def _fetch_before_gather(gather: Node, setting: Setting) -> None:
 def _offload_after_reduction(reduction: Node, setting: Setting) -> None:
     partial, total, scale = operands(reduction)
     (wait,) = reduction.users
+    op: Any = reduction.target
     cursor = Cursor.before(reduction)
     # Sums stay in fp32, so that offloading changes no result. One rank has nothing to sum.
     dtype = value_of(partial).dtype
     dtype = torch.promote_types(dtype, torch.float32) if setting.layout.world_size > 1 else dtype
     summed = cursor.allocate(value_of(total).but(tier=Tier.DEVICE, dtype=dtype))
-    summed = cursor.wait(cursor.start(ops.reduce_scatter, partial, summed, 1.0))
+    summed = cursor.wait(cursor.start(op, partial, summed, 1.0, axes=info(reduction).axes))
     for span in _spans(total, setting):
         source, target = cursor.piece(summed, *span), cursor.piece(total, *span)
         arrived = _copy(cursor, source, _staging(cursor, source))

@@ -12,11 +12,13 @@ from torch.fx import Graph, Node
 from zfx.ir import ops
 from zfx.ir.effects import Aliases, is_pure
 from zfx.ir.graph import find, info, operands, phase_of, tensors_in
+from zfx.ir.pass_spec import Property, declare
 from zfx.ir.setting import Setting
 from zfx.ir.values import Phase
 from zfx.passes.memory.rematerialize import is_free, repeat_in_backward, weight_derived
 
 
+@declare(needs=Property.SAVES_LISTED, optional=True)
 def recompute(graph: Graph, setting: Setting) -> Graph:
     if not setting.strategy.recompute:
         return graph

@@ -8,6 +8,7 @@ from torch.fx import Graph, Node
 from zfx.ir import ops
 from zfx.ir.effects import Aliases, is_pointwise, is_pure
 from zfx.ir.graph import find, info, operands, phase_of, tensors_in, value_of
+from zfx.ir.pass_spec import Property, declare
 from zfx.ir.setting import Setting
 from zfx.ir.values import Phase
 from zfx.passes.memory.rematerialize import is_free, repeat_in_backward, weight_derived
@@ -16,6 +17,7 @@ aten = torch.ops.aten
 ALSO_CHEAP = (aten._to_copy.default, aten.cat.default, aten.clone.default, aten._log_softmax.default)
 
 
+@declare(needs=Property.SAVES_LISTED, optional=True)
 def recompute_elementwise(graph: Graph, setting: Setting) -> Graph:
     aliases = Aliases(graph)
     (end,) = find(graph, ops.results)

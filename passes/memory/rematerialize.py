@@ -12,10 +12,12 @@ from torch.fx import Graph, Node
 from zfx.ir import ops
 from zfx.ir.effects import Aliases, is_pure, is_view, remove_dead_code
 from zfx.ir.graph import Cursor, find, info, phase_of
+from zfx.ir.pass_spec import Property, declare
 from zfx.ir.setting import Setting
 from zfx.ir.values import Phase
 
 
+@declare(gives=Property.SAVES_LISTED)
 def rematerialize(graph: Graph, setting: Setting) -> Graph:
     aliases = Aliases(graph)
     derived = weight_derived(graph, aliases) if setting.strategy.stage == 3 else set()

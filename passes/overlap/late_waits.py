@@ -11,11 +11,13 @@ from torch.fx import Graph, Node
 
 from zfx.ir import ops
 from zfx.ir.effects import Aliases, buffer_accesses
-from zfx.ir.graph import operands, phase_of, value_of
+from zfx.ir.graph import is_tensor_collective, operands, phase_of, value_of
+from zfx.ir.pass_spec import Property, declare
 from zfx.ir.setting import Setting
 from zfx.ir.values import Form, Phase, Role, Span
 
 
+@declare(needs=Property.BUCKETED, optional=True)
 def late_waits(graph: Graph, setting: Setting) -> Graph:
     aliases = Aliases(graph)
     held = _Held(aliases)
@@ -24,7 +26,7 @@ def late_waits(graph: Graph, setting: Setting) -> Graph:
         if phase_of(node) is not phase or node.target is ops.results or node.op == "output":
             held.release_all(node)
             phase = phase_of(node)
-        if node.target is ops.wait and not node.users and operands(node)[0].target in ops.ASYNCHRONOUS:
+        if node.target is ops.wait and not node.users and _joins_buffers(operands(node)[0]):
             held.hold_wait(node)
         elif node.target is ops.discard and _is_staging(node.all_input_nodes[0]):
             held.discards[_kind(node.all_input_nodes[0])].append(node)
@@ -36,6 +38,10 @@ def late_waits(graph: Graph, setting: Setting) -> Graph:
             for access in buffer_accesses(node, aliases):
                 held.release_waits(access.root, access.span, node)
     return graph
+
+
+def _joins_buffers(flight: Node) -> bool:
+    return flight.target in ops.ASYNCHRONOUS and not is_tensor_collective(flight)
 
 
 def _is_staging(buffer: Node) -> bool:

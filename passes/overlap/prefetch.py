@@ -3,14 +3,16 @@
 from torch.fx import Graph
 
 from zfx.ir import ops
-from zfx.ir.graph import find, phase_of, value_of
+from zfx.ir.graph import find_on_buckets, phase_of, value_of
+from zfx.ir.pass_spec import Property, declare
 from zfx.ir.setting import Setting
 from zfx.ir.values import Phase
 
 
+@declare(needs=Property.SHARDED_WEIGHTS, optional=True)
 def prefetch(graph: Graph, setting: Setting) -> Graph:
     for phase in (Phase.FORWARD, Phase.BACKWARD):
-        gathers = find(graph, ops.all_gather, phase=phase)
+        gathers = find_on_buckets(graph, ops.all_gather, phase=phase)
         waits = [next(iter(gather.users)) for gather in gathers]
         sizes = [value_of(gather).numel for gather in gathers]
         if gathers:

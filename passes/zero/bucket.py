@@ -2,15 +2,20 @@
 
 from collections import defaultdict
 
+import torch
 from torch.fx import Graph, Node
 
 from zfx.ir import ops
 from zfx.ir.graph import Cursor, erase, find, info, operands, phase_of, substitute
 from zfx.ir.layout import Bucket
+from zfx.ir.pass_spec import Property, declare
 from zfx.ir.setting import Setting
 from zfx.ir.values import Form, Phase, Role, Value
 
+SQUARES = Value((2,), torch.float32)
 
+
+@declare(gives=Property.BUCKETED)
 def bucket(graph: Graph, setting: Setting) -> Graph:
     *traced_update, end = [node for node in graph.nodes if phase_of(node) is Phase.UPDATE]
     erase(traced_update)
@@ -68,9 +73,9 @@ def _add_update(cursor: Cursor, setting: Setting) -> None:
         cursor.module = home.label
         gradients.append(cursor.state("gradient", _whole(home, Role.GRADIENT)))
     cursor.module = ""
-    norm = cursor.add(ops.grad_norm, gradients)
+    norm = cursor.add(ops.grad_norm, gradients, cursor.add(ops.squared_norm, gradients, result=SQUARES))
     for home, gradient in zip(trained, gradients, strict=True):
         cursor.module = home.label
         weight = _whole(home, Role.WEIGHT)
-        moments = [cursor.state(f"moment{i}", _whole(home, Role.MOMENT)) for i in range(setting.moments)]
+        moments = [cursor.state(spec.name, _whole(home, Role.MOMENT)) for spec in setting.optimizer_state]
         cursor.add(ops.update, cursor.state("weight", weight), gradient, moments, norm, result=weight)

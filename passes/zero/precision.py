@@ -3,20 +3,25 @@
 from torch.fx import Graph
 
 from zfx.ir import ops
-from zfx.ir.graph import Cursor, annotate, find, operands, retype, value_of
+from zfx.ir.graph import Cursor, annotate, find, find_on_buckets, operands, retype, value_of
+from zfx.ir.pass_spec import Property, declare
 from zfx.ir.setting import Setting
-from zfx.ir.values import Role
+from zfx.ir.values import Form, Role
 
 
+@declare(needs=Property.BUCKETED, gives=Property.TYPED)
 def precision(graph: Graph, setting: Setting) -> Graph:
-    for node in find(graph, ops.state, ops.accumulate):
+    asked = {spec.name: spec.dtype for spec in setting.optimizer_state}
+    for node in find_on_buckets(graph, ops.state, ops.accumulate, ops.allocate):
         value = value_of(node)
         assert value.bucket is not None
         master_dtype = setting.layout.buckets[value.bucket].master_dtype
-        if value.role is Role.GRADIENT:
+        if value.form is Form.PARTIAL:
+            retype(node, dtype=setting.options.wire_dtype(value.dtype))
+        elif value.role is Role.GRADIENT:
             retype(node, dtype=setting.options.gradient_dtype(master_dtype))
         elif value.role is Role.MOMENT:
-            retype(node, dtype=master_dtype)
+            retype(node, dtype=asked[operands(node)[0]] or master_dtype)
 
     for update in find(graph, ops.update):
         weight = operands(update)[0]

@@ -6,9 +6,11 @@ from torch.fx import Graph, Node
 
 from zfx.ir import ops
 from zfx.ir.graph import annotate, find, operands, substitute, value_of
+from zfx.ir.pass_spec import Property, declare
 from zfx.ir.setting import Setting
 
 
+@declare(needs=Property.SHARDED_OPTIMIZER, gives=Property.SHARDED_GRADIENTS)
 def shard_gradients(graph: Graph, setting: Setting) -> Graph:
     # Offloaded gradients stream to the host shard by shard, so stage 1 doesn't keep those whole either.
     def is_sharded(bucket: int) -> bool:

@@ -4,12 +4,14 @@ from torch.fx import Graph, Node
 
 from zfx.ir import ops
 from zfx.ir.effects import Aliases
-from zfx.ir.graph import Cursor, erase, info, phase_of, substitute, value_of
+from zfx.ir.graph import Cursor, erase, info, operands, phase_of, retype, substitute, value_of
+from zfx.ir.pass_spec import Property, declare
 from zfx.ir.setting import Setting
-from zfx.ir.values import Phase
+from zfx.ir.values import Phase, Role
 from zfx.passes.zero.shard_gradients import keep_only_shard, states
 
 
+@declare(needs=Property.SHARDED_OPTIMIZER, gives=Property.SHARDED_WEIGHTS, places_collectives=True)
 def shard_weights(graph: Graph, setting: Setting) -> Graph:
     aliases = Aliases(graph)
     last_reader: dict[Node, Node] = {}
@@ -19,14 +21,20 @@ def shard_weights(graph: Graph, setting: Setting) -> Graph:
 
     for weight in states(graph, "weight", setting.shards_weights):
         whole = value_of(weight).but(in_flight=False)
+        home = setting.layout.buckets[operands(weight)[1]]
         if phase_of(weight) is Phase.UPDATE:
             erase(user for user in weight.users if user.target is ops.all_gather)
             keep_only_shard(weight, setting)
+            if setting.gathers_master(home.index):
+                erase([weight, *weight.users])
             continue
         for wait in [user for user in weight.users if user.target is ops.wait]:
             substitute(wait, weight)
         readers = list(weight.users)
         keep_only_shard(weight, setting)
+        if setting.gathers_master(home.index):
+            weight.update_arg(0, "master")
+            retype(weight, role=Role.MASTER, dtype=home.master_dtype)
         cursor = Cursor.after(weight)
         gathered = cursor.wait(cursor.start(ops.all_gather, weight, cursor.allocate(whole)))
         for reader in readers:

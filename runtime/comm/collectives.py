@@ -11,8 +11,9 @@ import torch
 import torch.distributed as dist
 
 from zfx.ir.cost import is_packed
-from zfx.runtime.comm.rank_sync import RankSync
-from zfx.runtime.device.streams import Device
+from zfx.ir.values import StreamName
+from zfx.runtime.comm.groups import World
+from zfx.runtime.comm.rounds import lost_contact
 from zfx.runtime.kernels import kernels_for
 from zfx.runtime.memory.buffers import Buffer, Tables
 
@@ -25,14 +26,28 @@ REDUCE_SCATTER: Callable[..., Any] = getattr(dist, "reduce_scatter_single", None
 class Channel:
     """One model's use of one process group, from one stream."""
 
-    def __init__(self, group: Any, device: Device, native: bool, sync: RankSync) -> None:
-        self._sync = sync
-        self.group, self.device, self.native = group, device, native
+    def __init__(self, group: Any, world: World, stream: StreamName) -> None:
+        self._sync, self._stream = world.sync, world.device.streams[stream]
+        self.group, self.device, self.native = group, world.device, world.native
         self.rank: int = 0 if group is None else group.rank()
         self.size: int = 1 if group is None else group.size()
         self.peers = [(self.rank + step) % self.size for step in range(1, self.size)]
-        self.kernels = kernels_for(device.torch_device)
+        self.kernels = kernels_for(world.device.torch_device)
         self._scratch: torch.Tensor | None = None
+
+    def submit(self, doing: str, work: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        def run() -> None:
+            try:
+                work(*args, **kwargs)
+            except Exception as error:
+                if self._sync.size == 1:
+                    raise
+                reported = lost_contact(doing, error)
+                self.device.failure.error = self.device.failure.error or reported
+                self._sync.give_up(reported)  # The caller's thread may be in a round, and the others in this.
+                raise reported from error
+
+        self._stream.submit(run)
 
     def scratch(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
         nbytes = numel * dtype.itemsize
@@ -47,9 +62,15 @@ class Channel:
         for work in works:
             work.wait(self._sync.timeout)
 
-    def all_reduce(self, tensor: torch.Tensor) -> None:
+    def sum(self, tensor: torch.Tensor) -> None:
         if self.size > 1:
             dist.all_reduce(tensor, group=self.group)
+
+    def all_reduce(self, partial: Buffer, target: Buffer, tables: Tables, **how: Any) -> None:
+        """`how` holds the scale, and whether to add, for `Kernels.combine`."""
+        self.sum(partial.flat())
+        table = tables.table(tables.everything, partial.base, target.base)
+        self.kernels.combine(table, partial.tensor, target.tensor, **how)
 
     def all_gather(self, shard: Buffer, whole: Buffer, tables: Tables) -> None:
         bucket, tensor = tables.bucket, whole.tensor
@@ -84,11 +105,9 @@ class Channel:
             self._exchange([(peer, 0, own) for peer in self.peers], [(peer, 0, shards[peer]) for peer in self.peers])
 
     def reduce_scatter(self, partial: Buffer, target: Buffer, tables: Tables, **how: Any) -> None:
-        """`how` holds the scale, and whether to add, for `Kernels.combine`. Also serves stage 0, as an all-reduce."""
         bucket, tensor = tables.bucket, partial.tensor
         if bucket.ways == 1:
-            self.all_reduce(tensor)
-            self.kernels.combine(tables.table(tables.everything, 0, 0), tensor, target.tensor, **how)
+            self.all_reduce(partial, target, tables, **how)
         elif is_packed(bucket, self.native):
             spare = 0 if self.native else bucket.shard_numel * (self.size - 1)
             packed, others = self.scratch(bucket.whole_numel + spare, tensor.dtype).split([bucket.whole_numel, spare])
@@ -113,7 +132,9 @@ class Channel:
         self, packed: torch.Tensor, target: Buffer, tables: Tables, others: torch.Tensor | None = None, **how: Any
     ) -> None:
         shards = packed.view(self.size, -1)
-        if self.native:
+        if self.size == 1:
+            others = None
+        elif self.native:
             REDUCE_SCATTER(shards[self.rank], packed, group=self.group)
             others = None
         else:
@@ -128,6 +149,44 @@ class Channel:
 
     def _senders(self) -> list[int]:
         return sorted(self.peers)
+
+
+class Exchange:
+    """A collective on an ordinary tensor. It is made on the compute stream, and `run` on the channel's."""
+
+    def __init__(self, channel: Channel, op: str, tensor: torch.Tensor, other: int | None = None, scale: float = 1.0):
+        self._channel, self._op, self._shift, self._scale = channel, op, other or 0, scale
+        self._sent = tensor.detach().contiguous()
+        rows = {"all_gather": lambda n: n * channel.size, "reduce_scatter": lambda n: n // channel.size}.get(op)
+        self.result = tensor.new_empty((rows(len(tensor)), *tensor.shape[1:]) if rows else tensor.shape)
+
+    def run(self) -> None:
+        channel, sent, result = self._channel, self._sent, self.result
+        if (
+            channel.size == 1
+            or self._op == "all_reduce"
+            or (self._op == "send_receive" and not self._shift % channel.size)
+        ):
+            result.copy_(sent)
+            if self._op == "all_reduce":
+                channel.sum(result)
+        elif self._op == "send_receive":
+            ends = ((dist.isend, sent, self._shift), (dist.irecv, result, -self._shift))
+            peers = [
+                dist.P2POp(op, x, group=channel.group, group_peer=(channel.rank + far) % channel.size)
+                for op, x, far in ends
+            ]
+            for work in dist.batch_isend_irecv(peers):
+                work.wait()
+        else:
+            collective = {
+                "all_gather": ALL_GATHER,
+                "reduce_scatter": REDUCE_SCATTER,
+                "all_to_all": dist.all_to_all_single,
+            }
+            collective[self._op](result, sent, group=channel.group)
+        if self._scale != 1:
+            result.mul_(self._scale)
 
 
 def _rows(whole: torch.Tensor, slot: Any, part: int) -> torch.Tensor:

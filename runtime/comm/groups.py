@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -13,10 +13,13 @@ import torch.distributed as dist
 from torch.distributed.tensor import DeviceMesh
 
 from zfx.errors import OptionError, ZfxError
+from zfx.ir.mesh import REPLICATE, SHARD, Axes, Mesh
+from zfx.ir.values import StreamName
 from zfx.runtime import interrupts
 from zfx.runtime.comm.rank_sync import RankSync, lost_contact
 from zfx.runtime.device.streams import Device
 
+GATHER, REDUCE = StreamName.GATHER, StreamName.REDUCE
 _WORLDS: "weakref.WeakKeyDictionary[Any, dict[torch.device, World]]" = weakref.WeakKeyDictionary()
 
 
@@ -26,26 +29,45 @@ class World:
         self.rank: int = 0 if group is None else group.rank()
         self.size: int = 1 if group is None else group.size()
         self.native = device.type == "cuda"
-        self.gather_group: Any = None
-        self.reduce_group: Any = None
-        control = None
-        if self.size > 1:
-            # Groups of their own let gathers overlap reductions, and keep both apart from the user's collectives.
-            ranks = dist.get_process_group_ranks(group)
-            new_group = functools.partial(
-                dist.new_group, ranks, use_local_synchronization=group is not dist.group.WORLD
-            )
-            control = new_group(backend="gloo")
-            self.gather_group, self.reduce_group = (new_group(backend="nccl" if self.native else "gloo") for _ in "gr")
-            for created in (self.gather_group, self.reduce_group) if self.native else ():
-                # NCCL connects at a group's first use. That allocates, and must not meet the other group's kernels.
-                dist.all_reduce(torch.zeros(1, device=device), group=created)
-                torch.cuda.synchronize(device)
-        self.sync = RankSync(control, () if self.native else (self.gather_group, self.reduce_group))
+        self._ranks: list[int] = [0] if group is None else dist.get_process_group_ranks(group)
+        self._is_everyone = group is dist.group.WORLD
+        self._groups: dict[tuple[StreamName, tuple[int, ...]], Any] = {}
+        everyone = range(self.size)
+        self.sync = RankSync(self._new_group(everyone, "gloo"))
+        # Groups of their own let gathers overlap reductions, and keep both apart from the user's collectives.
+        self.gather_group, self.reduce_group = (self._group(stream, everyone) for stream in (GATHER, REDUCE))
+
+    def _new_group(self, members: Sequence[int], backend: str) -> Any:
+        if len(members) == 1:
+            return None
+        is_local = len(members) < self.size or not self._is_everyone
+        return dist.new_group(
+            [self._ranks[rank] for rank in members], backend=backend, use_local_synchronization=is_local
+        )
+
+    def _group(self, stream: StreamName, members: Sequence[int]) -> Any:
+        key = stream, tuple(members)
+        if key not in self._groups:
+            group = self._groups[key] = self._new_group(members, "nccl" if self.native else "gloo")
+            if group is not None and self.native:
+                # NCCL connects at a group's first use. That allocates, and must not meet another group's kernels.
+                torch.cuda.synchronize(self.device.torch_device)
+                dist.all_reduce(torch.zeros(1, device=self.device.torch_device), group=group)
+                torch.cuda.synchronize(self.device.torch_device)
+            elif group is not None:
+                self.sync.gloo_groups.append(group)
+        return self._groups[key]
+
+    def groups(self, mesh: Mesh) -> dict[tuple[StreamName, Axes], Any]:
+        """This rank's group for each stream and set of axes. All ranks call it."""
+        uses = [(GATHER, (SHARD,)), *((REDUCE, axes) for axes in ((SHARD,), (REPLICATE,), (REPLICATE, SHARD)))]
+        groups = {(stream, axes): self._group(stream, mesh.group(self.rank, *axes)) for stream, axes in uses}
+        self.set_timeout(self.sync.timeout.total_seconds())
+        return groups
 
     def set_timeout(self, seconds: float) -> None:
         self.sync.timeout = timedelta(seconds=seconds)
-        for group in (self.sync.group, self.gather_group, self.reduce_group):
+        for group in (self.sync.group, *self._groups.values()):
             if group is not None:
                 group.set_timeout(timedelta(seconds=seconds))
 

@@ -16,8 +16,7 @@ from zfx.ir.values import Form, Role, Span, Tier, Value
 from zfx.parameters.mirrors import versions
 from zfx.parameters.sharded import Wrapper, distribute_like
 from zfx.runtime.device.streams import Device, Event
-from zfx.runtime.kernels import kernels_for
-from zfx.runtime.memory.buffers import PIECE, Buffer, Tables, copy_rows, staged
+from zfx.runtime.memory.buffers import Buffer, Tables
 from zfx.runtime.memory.disk import DiskFolder
 
 MOST_ROUNDINGS = 8
@@ -54,9 +53,14 @@ class BucketState:
         self.bucket, self.types, self.storage = bucket, types, storage
         self.tables = Tables(bucket, part)
         self.wrappers = [Wrapper(slot, mesh, sharded) for slot in bucket.slots]
-        self.weight = storage.allocate(types["weight"], bucket)
-        self.master = storage.allocate(types["master"], bucket) if "master" in types else self.weight
-        self.keeps_weights_whole = types["weight"].form is Form.WHOLE
+        self.weight = storage.allocate(weight := types.get("weight") or types["master"], bucket)
+        """What is gathered or computed with. It may be the master itself."""
+        self.master = (
+            storage.allocate(types["master"], bucket) if types.get("master", weight) is not weight else self.weight
+        )
+        self.keeps_weights_whole = weight.form is Form.WHOLE
+        self.is_shared = self.keeps_weights_whole and bucket.ways > 1
+        """Whether the working weights hold rows that other ranks update."""
         self.parameters = self.views(self.master, Wrapper.master)
         for index, parameter in enumerate(self.parameters):
             parameter.zfx_home = self, index
@@ -120,20 +124,9 @@ class BucketState:
         """Each edit rounds the other ranks' rows of the working weights again, and small ones never add up."""
         return max(self._roundings.values(), default=0) > MOST_ROUNDINGS
 
-    def derive_weights(self) -> None:
-        """Writes this rank's rows of the working weights from the master, a bounded piece at a time."""
-        self.release_pages()
-        length = 0 if self.master is self.weight else self.bucket.shard_numel
-        for span in ((start, min(start + PIECE, length)) for start in range(0, length, PIECE)):
-            with (
-                staged(self.master.piece(span), writes=False) as master,
-                staged(self.weight.piece(span), reads=False) as weight,
-            ):
-                if master.tensor.device != weight.tensor.device:
-                    copy_rows(master, weight, self.tables)
-                else:
-                    table = self.tables.table(span, master.base, weight.base)
-                    kernels_for(master.tensor.device).combine(table, master.tensor, weight.tensor)
+    def moment_type(self, dtype: torch.dtype) -> Value:
+        """All of an optimizer's tensors lie alike."""
+        return next(value for value in self.types.values() if value.role is Role.MOMENT).but(dtype=dtype)
 
     def release_pages(self) -> None:
         """Drops what reading or writing through a file's mapping has made resident."""
@@ -148,8 +141,8 @@ class Gradient:
     def __init__(self, state: BucketState) -> None:
         self.state, self.value = state, state.types["gradient"]
         self.on_device = self.value.tier is Tier.DEVICE
-        self.can_hold = self.value.form is Form.WHOLE
-        """Whether there is room for the other ranks' rows, and so for sums that stay local."""
+        self.has_all_rows = self.value.form is Form.WHOLE
+        """Whether there is room for the other ranks' rows, which lie one shard after another."""
         self.whole: torch.Tensor | None = None
         self.buffer: Buffer | None = None
         self._memory: Buffer | None = None
@@ -176,7 +169,7 @@ class Gradient:
                 self._memory = None
                 self._memory = self.state.storage.allocate(self.value, bucket)
             self.buffer = self._memory
-            if self.can_hold:
+            if self.has_all_rows:
                 self.whole = self.buffer.tensor
                 self.buffer = Buffer(self.whole.view(bucket.ways, -1)[part], self.buffer.span, 0)
         return self.buffer
@@ -252,16 +245,18 @@ class Gradient:
         with torch_private.without_torch_function():
             return torch_private.local_tensor(distribute_like(gradient, self.state.parameters[index]))
 
-    def open(self, used: set[int]) -> None:
-        """Prepares for one more reduction, which brings gradients for the slots in `used`."""
+    def prepare(self) -> None:
         self.follow_user()
         self._allocate()
-        self.overwrites = not self.used
+
+    def open(self, used: set[int], is_counted: bool) -> None:
+        """Comes before one more reduction, to which this rank brings gradients for the slots in `used`."""
+        self.prepare()
+        self.overwrites = not (self.used or self.is_open)
+        self.reductions += is_counted
         self.used |= used
         self._applied = set()
         self.edited = False
-        if not self.on_device:  # Its spans depend on who reduces it.
-            self.squares = {}
         if not self.is_open:
             self.is_open = True
             if not self.overwrites:
@@ -283,7 +278,7 @@ class Gradient:
                         self.state.tables.view(buffer, index, buffer.tensor).add_(self._rows_of(parameter.grad, index))
                     self.used.add(index)
                     self.edited = True
-        self._show()
+        self._show() if self.used else self.clear()
 
     def _show(self) -> None:
         if not self.used:

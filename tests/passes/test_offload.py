@@ -6,7 +6,7 @@ from torch import nn
 
 from tests.zfx.planning.budget.models import Stack, traced
 from zfx.ir import ops
-from zfx.ir.graph import copy_graph, find, op_name, phase_of, value_of
+from zfx.ir.graph import copy_graph, find, find_on_buckets, op_name, phase_of, value_of
 from zfx.ir.values import Phase, Role, Tier
 from zfx.pipeline import rewrite, rewrite_steps
 from zfx.planning.simulate import simulate
@@ -27,7 +27,9 @@ def story(graph, phase, waits=False):
         is_transfer = node.target in ops.TRANSFERS
         return f"{value_of(node.args[0]).tier}>{value_of(node).tier}" if is_transfer else op_name(node)
 
-    return " ".join(word(node) for node in find(graph, *SHOWN, phase=phase) if waits or node.target is not ops.wait)
+    return " ".join(
+        word(node) for node in find_on_buckets(graph, *SHOWN, phase=phase) if waits or node.target is not ops.wait
+    )
 
 
 def test_gradients_go_to_the_host_and_weights_come_back_in_pieces():

@@ -43,7 +43,7 @@ def test_prune_removes_what_serves_an_output_without_a_gradient():
         ["a"],
     ]
     assert listing(after, "forward") == listing(before, "forward")
-    assert listing(after, "update") == "grad_norm update"
+    assert listing(after, "update") == "squared_norm grad_norm update"
 
 
 def test_prune_removes_gradients_that_nobody_asked_for():
@@ -78,10 +78,10 @@ def test_bucket_leaves_alone_what_the_graph_does_not_own():
 
 
 def test_precision_gives_16_bit_weights_a_master():
-    assert listing(graph_after("precision")[0], "update") == "grad_norm update:0 update:1"
-    assert listing(graph_after("bucket", precision="bf16")[0], "update") == "grad_norm update:0 update:1"
+    assert listing(graph_after("precision")[0], "update") == "squared_norm grad_norm update:0 update:1"
+    assert listing(graph_after("bucket", precision="bf16")[0], "update") == "squared_norm grad_norm update:0 update:1"
     graph, *_ = graph_after("precision", precision="bf16")
-    assert listing(graph, "update") == "grad_norm update:0 cast:0 update:1 cast:1"
+    assert listing(graph, "update") == "squared_norm grad_norm update:0 cast:0 update:1 cast:1"
     dtypes = {value_of(node).role: value_of(node).dtype for node in find(graph, ops.state)}
     assert dtypes == dict.fromkeys((Role.GRADIENT, Role.MASTER, Role.MOMENT), torch.float32) | {
         Role.WEIGHT: torch.bfloat16

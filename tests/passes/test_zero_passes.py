@@ -25,7 +25,10 @@ def test_shard_optimizer_gathers_new_weights_behind_the_next_forward():
     graph, *_ = graph_after("shard_optimizer", stage=1, precision="bf16")
     assert listing(graph, "forward") == "wait:0 t mm wait:1 t mm sum results"
     assert listing(graph, "backward", REDUCING) == "reduce_scatter:1 wait:1 reduce_scatter:0 wait:0"
-    assert listing(graph, "update") == "grad_norm update:0 cast:0 all_gather:0 update:1 cast:1 all_gather:1"
+    assert (
+        listing(graph, "update")
+        == "squared_norm all_reduce wait grad_norm update:0 cast:0 all_gather:0 update:1 cast:1 all_gather:1"
+    )
     assert sharded_state(graph) == {"master", "moment0"}
 
 
@@ -40,7 +43,7 @@ def test_shard_weights_gathers_a_bucket_for_as_long_as_it_is_read():
     layers = [f"allocate:{i} all_gather:{i} wait:{i} t mm discard:{i}" for i in (0, 1)]
     assert listing(graph, "forward") == f"{layers[0]} {layers[1]} sum results"
     assert listing(graph, "backward", [ops.all_gather]) == "all_gather:1"  # The input needs no gradient.
-    assert listing(graph, "update") == "grad_norm update:0 update:1"
+    assert listing(graph, "update") == "squared_norm all_reduce wait grad_norm update:0 update:1"
     assert sharded_state(graph) == {"weight", "gradient", "moment0"}
 
 

@@ -70,19 +70,22 @@ class DelayedDevice(Device):
         """A temporary buffer's old content turns to NaN just before its next owner's first use, and after a phase."""
         bind, call = executor.Program._operation, executor.Program._call
 
-        def poisoning(self, instruction, node, buffers):
-            operation = bind(self, instruction, node, buffers)
-            stream = self.store.streams[instruction.stream]
-            fresh = [buffers[root].tensor for root in _first_written(self, instruction) if root in buffers]
-            return lambda: (
-                [stream.submit(lambda t=t: t.view(torch.uint8).fill_(NAN_BYTE)) for t in fresh],
-                operation(),
-            )
+        def poisoning(self, instruction, node):
+            operation = bind(self, instruction, node)
+            stream = self.store.device.streams[instruction.stream]
+            fresh = [self._temporary(root) for root in _first_written(self, instruction)]
+
+            def run(*tensors):
+                for tensor in [buffer().tensor for buffer in fresh]:
+                    stream.submit(lambda tensor=tensor: tensor.view(torch.uint8).fill_(NAN_BYTE))
+                return operation(*tensors)
+
+            return run
 
         def poisoning_call(self, *arguments):
             result = call(self, *arguments)
-            for tier, nbytes in self.schedule.arena_bytes.items():
-                self.store.arena(tier, nbytes).fill_(NAN_BYTE)
+            for tier, nbytes in self.schedule.arena_bytes.items() if self in self.store.arena.tenants else ():
+                self.store.arena.block(tier, nbytes).fill_(NAN_BYTE)
             return result
 
         patch.setattr(executor.Program, "_operation", poisoning)
@@ -94,7 +97,7 @@ def _first_written(owner, instruction):
     if instruction.action is not Action.RUN or instruction.node.target not in ops.ASYNCHRONOUS:
         return []
     target = instruction.node.args[1]
-    return [target] if target.target is ops.allocate and min(target.users) is instruction.node else []
+    return [target] if target and target.target is ops.allocate and min(target.users) is instruction.node else []
 
 
 class Stamp:

@@ -150,7 +150,7 @@ def fail_in_a_reduction(error):
         raise error
 
     if dist.get_rank() == 1:
-        Engine.of(model).store.reductions.scratch = fail
+        Engine.of(model).store.channels["reduce", ("shard",)].scratch = fail
     with pytest.raises((ZfxError, type(error))) as caught:
         model(batch()).backward()
     metrics()  # Both are still alive.

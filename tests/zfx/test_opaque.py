@@ -4,6 +4,7 @@ import functools
 import inspect
 import random
 import weakref
+from unittest import mock
 
 import numpy
 import pytest
@@ -13,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import zfx
 from tests.training import at_alternating_stages, check_parity, compiled_regions, opaque_regions, rank_and_size, seeded
-from zfx.engine.compiled_model import Engine
+from zfx.runtime.memory.arena import new_block
 
 WIDTH = 8
 CALLS = {"count": 0}
@@ -249,20 +250,19 @@ def test_borrowed_weights_custom_functions_and_parametrizations(ranks, opaque, s
 
 def most_whole_buffers_alive(in_root):
     model = zfx.compile(Stack(reads_a_value, in_root, depth=12), stage=3, bucket_size=150)
-    store, alive, peak = Engine.of(model).store, weakref.WeakSet(), [0]
-    new_whole = store.new_whole
+    alive, peak = weakref.WeakSet(), [0]
 
-    def counting(bucket):
-        buffer = new_whole(bucket)
-        alive.add(buffer.tensor.untyped_storage())
+    def counting(*args):
+        block = new_block(*args)
+        alive.add(block.untyped_storage())
         peak[0] = max(peak[0], len(alive))
-        return buffer
+        return block
 
-    store.new_whole = counting
-    for _ in range(2):
-        loss = model(vectors(torch.Generator().manual_seed(rank_and_size()[0])))
-        assert len(alive) <= 1  # a worker thread may not have let go yet
-        loss.backward()
+    with mock.patch("zfx.engine.bucket_programs.new_block", counting):
+        for _ in range(2):
+            loss = model(vectors(torch.Generator().manual_seed(rank_and_size()[0])))
+            assert len(alive) <= 1  # a worker thread may not have let go yet
+            loss.backward()
     return peak[0]
 
 

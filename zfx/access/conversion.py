@@ -37,7 +37,7 @@ class _LoadedShards:
     def spread(self, *_: Any) -> None:
         """All ranks are here, and afterwards one may want to read the weights alone."""
         if self._found:
-            self.engine.store.refresh_edited()
+            self.engine.refresher.refresh_edited()
 
 
 def _copy_instead_of_assigning(module: torch.nn.Module, state: Any, prefix: str, metadata: Any, *_: Any) -> None:

@@ -187,7 +187,7 @@ class Lender:
         # Calls within this one come back here only if `generate`, rather than a forward, began the scope.
         with self.engine.interception.handled_by(self.outer):
             if call_scope is not None and self.source is not None:
-                self.engine.store.refresh_edited()
+                self.engine.refresher.refresh_edited()
             return self.outer.call(entry, args, kwargs)
 
     def write_back(self, doing: str, meets: bool) -> None:
@@ -214,7 +214,7 @@ class Lender:
                 scatter_whole(buffer, buffer, world, source)
                 before.copy_(buffer)
         if any(kept) and not self.engine.shards_weights:  # So one rank may go on to read or run the model alone.
-            self.engine.store.refresh_edited()
+            self.engine.refresher.refresh_edited()
             world.sync.together(doing)
         self._release_pages()
 

@@ -32,20 +32,16 @@ class Backward:
 
     @torch_private.without_dynamo
     def begin(self, reduces: bool) -> None:
-        engine, store = self.engine, self.engine.store
+        engine = self.engine
         if self._pass is None:
             self._pass = _PASSES.get(engine.world) or _Pass(engine.world)
             self._pass.parts.append(self)
             self.task = self._pass.task
-            self.call_scope, store.in_backward = CallScope(engine), True
+            self.call_scope, engine.buckets.in_backward = CallScope(engine), True
         if not self.reduces:
             # This rank's own path may lead to no parameter, where another's does.
             self.reduces = reduces or (bool(engine.weights.trainable) and torch_private.backward_reaches_all_leaves())
-            self._pass.span.collective |= engine.shards_weights or self.synchronizes()
-
-    def synchronizes(self) -> bool:
-        store = self.engine.store
-        return self.reduces and not all(store.stays_local(g.state.bucket.index) for g in store.gradients())
+            self._pass.span.collective |= engine.shards_weights or (self.reduces and engine.buckets.needs_others())
 
     def end_failed_pass(self) -> None:
         """A GPU's autograd thread may get to it only after the caller has caught the error and moved on."""
@@ -58,11 +54,11 @@ class Backward:
         self.call_scope.close()
         if store.scaler is not None:
             store.scaler.was_used |= self.reduces
-        self.call_scope, self._pass, self.reduces, store.in_backward = None, None, False, False
+        self.call_scope, self._pass, self.reduces, self.engine.buckets.in_backward = None, None, False, False
         if store.fault is None:
             with store.guarded():
                 self.engine.gatherer.release()
-                store.show_gradients()
+                self.engine.buckets.show_gradients()
 
     def run_accumulation_hooks(self) -> None:
         for master in self.engine.masters.values():
@@ -94,9 +90,9 @@ class _Pass:
     def _finish(self) -> None:
         for part in self.parts:
             part.engine.outside.finish()
-            if part.synchronizes():
+            if part.reduces and part.engine.buckets.synchronizes:
                 with part.engine.store.guarded():
-                    part.engine.store.reduce_local_sums()
+                    part.engine.buckets.reduce_local_sums()
         self._if_dropped.detach()
         reduced = [part for part in self.parts if part.reduces]
         with self.span.hold:

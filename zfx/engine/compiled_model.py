@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.distributed.tensor import DeviceMesh
@@ -15,6 +15,7 @@ from zfx.capture.trace import Trace, Weights
 from zfx.capture.trees import map_tensors, pair_containers, write_back
 from zfx.engine.autograd import is_output_of_region
 from zfx.engine.backward import Backward
+from zfx.engine.bucket_programs import BucketPrograms
 from zfx.engine.call_scope import CallScope, Record, materialize
 from zfx.engine.check import Check
 from zfx.engine.lazy_weights import Gatherer
@@ -22,6 +23,7 @@ from zfx.engine.meter import Meter
 from zfx.engine.outside import Outside
 from zfx.engine.placement import adopt_parameters, allocate_states
 from zfx.engine.program_cache import Compiled, Variant
+from zfx.engine.refresh import Refresher
 from zfx.engine.replanning import Budget
 from zfx.engine.scaling import Border, Interior
 from zfx.engine.structure import Structure
@@ -31,24 +33,28 @@ from zfx.errors import OptionError
 from zfx.ir.layout import Layout
 from zfx.ir.setting import Setting, Strategy
 from zfx.ir.skeleton import skeleton
+from zfx.ir.state import StateSpec
 from zfx.ir.values import Phase
 from zfx.runtime import interrupts
 from zfx.runtime.comm.groups import World
 from zfx.runtime.comm.rank_sync import End, Span, digest
 from zfx.runtime.executor import Program
 from zfx.runtime.loss_scale import LossScaler
-from zfx.runtime.machine import Machine
 from zfx.runtime.memory.bucket_store import Storage
+from zfx.runtime.model_store import ModelStore
 
 # A smaller region leaves gathers and reductions to the code around it, which can overlap them with other regions.
 FEWEST_OWNED_BUCKETS = 4
+Result = TypeVar("Result")
 
 
 class Engine:
     def __init__(self, model: torch.nn.Module, setting: Setting, world: World, mesh: DeviceMesh | None) -> None:
         self.model, self.setting, self.world, self.mesh = model, setting, world, mesh
         self.options, self.device = setting.options, world.device.torch_device
-        self.store = Machine(world)
+        self.store = ModelStore(world, setting.layout.mesh)
+        self.buckets = BucketPrograms(self.store, setting)
+        self.refresher = Refresher(self.buckets)
         self.storage = Storage(world.device, None)
         self.store.set_states(allocate_states(setting, world, mesh, self.storage, []))
         world.device.finish()
@@ -56,7 +62,7 @@ class Engine:
         adopt_parameters(model, self.store.states, world)
         self.masters: dict[str, Any] = dict(model.named_parameters())
         self.weights = Weights(self.layout, self.device, {id(m): name for name, m in self.masters.items()}, frozenset())
-        self.gatherer = Gatherer(self.store, setting.strategy.prefetch_depth > 0, lambda: self.backward.begin(False))
+        self.gatherer = Gatherer(self.buckets, setting.strategy.prefetch_depth > 0, lambda: self.backward.begin(False))
         self.whole_gradients = WholeGradients(self)
         self.outside, self.ties = Outside(self), Ties(self, tied)
         self.backward = Backward(self)
@@ -76,7 +82,7 @@ class Engine:
         self._structure, self._interior = Structure(model), Interior()
         for master in self.masters.values():
             master.zfx_engine = self
-        self.store.refresh_edited()
+        self.refresher.refresh_edited()
 
     @staticmethod
     def of(model: Any) -> "Engine":
@@ -187,13 +193,13 @@ class Engine:
             for gradient in self.store.gradients():
                 gradient.follow_user()
             self.ties.follow_edits()
-            self.store.refresh_edited(may_be_alone)
+            self.refresher.refresh_edited(may_be_alone)
 
     def follow_edit(self, masters: list[Any], is_mirrored: bool) -> None:
         """Comes after an elementwise edit of weights."""
         if not is_mirrored and not self.store.is_mid_update:
             self.ties.follow_edits()
-        self.store.follow_edits([master.zfx_home for master in masters])
+        self.refresher.follow_edits([master.zfx_home for master in masters])
 
     def follow_requires_grad(self) -> None:
         with torch_private.without_torch_function():
@@ -212,19 +218,20 @@ class Engine:
     def place(self, setting: Setting) -> None:
         """Moves the state to where another strategy, with the same buckets, wants it. All ranks call it."""
         store = self.store
-        store.reduce_local_sums()
-        store.show_gradients()
+        self.buckets.reduce_local_sums()
+        self.buckets.show_gradients()
         self.world.device.finish()
         with torch.inference_mode(False):
             states = allocate_states(setting, self.world, self.mesh, self.storage, store.states)
         self.setting = setting
         store.set_states(states)
+        self.buckets.use(setting)
         self._forget_programs()
-        store.refresh_edited()
+        self.refresher.refresh_edited()
 
     def _forget_programs(self) -> None:
         self._compiled: dict[Trace, dict[tuple[frozenset[int] | None, Strategy], Compiled]] = {}
-        self._bare_updates: dict[int, Variant] = {}
+        self._bare_updates: dict[tuple[StateSpec, ...], Variant] = {}
         self.shards_weights = any(not state.keeps_weights_whole for state in self.store.states)
 
     # Traces and programs.
@@ -263,29 +270,29 @@ class Engine:
             self._within[module] = frozenset(bucket.index for bucket in buckets)
         return self._within[module]
 
-    def update_program(self, moments: int) -> Program:
+    def update_program(self, state: tuple[StateSpec, ...]) -> Program:
         """The update phase of the last step's graph. It is the same in every trace, so a skeleton's will also do."""
-        if moments != self.setting.moments:
-            self.setting = self.setting.but(moments=moments)
+        if state != self.setting.optimizer_state:
+            self.setting = self.setting.but(optimizer_state=state)
         whole = self.last_call and self.last_call.whole
         if whole and whole.compiled in self._compiled.get(whole.compiled.trace, {}).values():
-            return whole.compiled.variant(moments=moments).program(Phase.UPDATE)
-        if moments not in self._bare_updates:
+            return whole.compiled.variant(optimizer_state=state).program(Phase.UPDATE)
+        if state not in self._bare_updates:
             setting = self.setting.but(options=replace(self.options, fuse=False))
-            self._bare_updates[moments] = Variant(skeleton(self.layout), setting, self.store)
-        return self._bare_updates[moments].program(Phase.UPDATE)
+            self._bare_updates[state] = Variant(skeleton(self.layout), setting, self.store)
+        return self._bare_updates[state].program(Phase.UPDATE)
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
-        """Stages 0 and 1 accumulate gradients locally. Stages 2 and 3 still reduce, to keep their memory promise."""
-        previous, self.store.synchronizes = self.store.synchronizes, False
+        """Stages 0 and 1 accumulate gradients locally. Stages 2 and 3 still reduce, within a replica."""
+        previous, self.buckets.synchronizes = self.buckets.synchronizes, False
         try:
             yield
         finally:
-            self.store.synchronizes = previous
+            self.buckets.synchronizes = previous
 
-    def prepare_step(self) -> None:
-        """Returns once all ranks are at the same optimizer step, with complete gradients."""
+    def prepare_step(self, measure: Callable[[], Result] | None = None) -> Result | None:
+        """Returns once all ranks are at the same optimizer step, with complete gradients, and have run `measure`."""
         store = self.store
 
         def detail() -> str:
@@ -294,12 +301,17 @@ class Engine:
             return f" of model {store.id}, with {sum(counts)} reductions since zero_grad() (gradient set {present})"
 
         self.backward.end_failed_pass()
+        result = None
         with interrupts.Hold(), store.guarded():
             self.follow_requires_grad()
             for gradient in store.gradients():
                 gradient.follow_user()
-            store.reduce_local_sums()
-            store.show_gradients()
-            store.sync.together("optimizer.step()", detail)
+            self.buckets.reduce_local_sums()
+            self.buckets.show_gradients()
+            if measure is None:
+                store.sync.together("optimizer.step()", detail)
+            else:
+                result = store.sync.at_step(store.id, "optimizer.step()", detail, measure)
         if self.check is not None:
             self.check.finish_step()
+        return result

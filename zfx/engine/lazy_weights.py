@@ -15,14 +15,12 @@ import torch
 from torch.fx.node import map_aggregate
 
 from zfx import torch_private
+from zfx.engine.bucket_programs import BucketPrograms, Launch
 from zfx.errors import ZfxError
 from zfx.ir.dtypes import MATMUL_FUNCTIONS, lower_operands, reconcile
 from zfx.ir.effects import schema_of
 from zfx.parameters.tensors import Leading
-from zfx.runtime.comm.rank_sync import Kind
-from zfx.runtime.device.streams import Event
-from zfx.runtime.machine import Machine
-from zfx.runtime.memory.buffers import Buffer
+from zfx.runtime.comm.requests import Kind
 
 BUCKETS_KEPT = 3
 BUCKETS_HELD = 8  # Code that picks up more may only be looking at their shapes.
@@ -76,10 +74,11 @@ class _Hold(NamedTuple):
 class Gatherer:
     """Keeps the few buckets that were read last, and gathers ahead the one that came next the time before."""
 
-    def __init__(self, store: Machine, looks_ahead: bool, begin_backward: Callable[[], None]) -> None:
-        self.store, self.looks_ahead, self._begin_backward = store, looks_ahead, begin_backward
+    def __init__(self, buckets: BucketPrograms, looks_ahead: bool, begin_backward: Callable[[], None]) -> None:
+        self.buckets, self.store = buckets, buckets.store
+        self.looks_ahead, self._begin_backward = looks_ahead, begin_backward
         self._gathered: dict[int, torch.Tensor] = {}
-        self._arriving: dict[int, tuple[Buffer, Event | None]] = {}
+        self._arriving: dict[int, Launch] = {}
         self._next: dict[tuple[Kind, int | None], int] = {}
         self._last: int | None = None
         self._scopes: list[Scope] = []
@@ -177,18 +176,18 @@ class Gatherer:
         if kind is Kind.GATHER_FOR_BACKWARD:
             self._begin_backward()
         self._drop(at_most=BUCKETS_KEPT - 1)
-        buffer, event = self._arriving.pop(bucket) if bucket in self._arriving else self.store.fetch(bucket, kind)
+        launch = self._arriving.pop(bucket) if bucket in self._arriving else self.buckets.gather(bucket, kind)
         self._drop_arriving()
         self._next[kind, self._last], self._last = bucket, bucket
         following = self._next.get((kind, bucket))
         if self.looks_ahead and following is not None and following not in (bucket, *self._gathered):
-            self._arriving[following] = self.store.fetch(following, kind)
-        self.store.compute.wait(event)
-        return buffer.tensor
+            self._arriving[following] = self.buckets.gather(following, kind)
+        self.buckets.wait(launch)
+        return launch.whole
 
     def _drop_arriving(self) -> None:
         while self._arriving:
-            self.store.compute.wait(self._arriving[next(iter(self._arriving))][1])
+            self.buckets.wait(self._arriving[next(iter(self._arriving))])
             self._arriving.pop(next(iter(self._arriving)))
 
     def release(self) -> None:

@@ -223,19 +223,15 @@ def begin_backward(engine: "Engine", reduces: bool) -> None:
 
 def reduce_whole(engine: "Engine", bucket: int, gradients: Mapping[int, torch.Tensor]) -> None:
     """Runs the parameters' hooks on this rank's gradients, which come by slot, and starts their reduction."""
-    store = engine.store
-    state = store.states[bucket]
     begin_backward(engine, reduces=True)
-    partial = store.new_whole(bucket)
-    for index, slot in enumerate(state.bucket.slots):
-        place = slot.view(partial.tensor)
-        if index not in gradients:
-            place.zero_()
-            continue
-        gradient = gradients[index].to_dense()
-        for hook in list(state.parameters[index].gradient_hooks.values()):
-            changed = hook(gradient)
-            gradient = gradient if changed is None else changed
-        place.copy_(gradient)
-    with store.guarded():
-        store.reduce_now(bucket, partial, set(gradients))
+    parameters = engine.store.states[bucket].parameters
+    hooked = {index: run_hooks(parameters[index], gradients[index].to_dense()) for index in sorted(gradients)}
+    with engine.store.guarded():
+        engine.buckets.reduce(bucket, hooked)
+
+
+def run_hooks(master: Any, gradient: torch.Tensor) -> torch.Tensor:
+    for hook in list(master.gradient_hooks.values()):
+        changed = hook(gradient)
+        gradient = gradient if changed is None else changed
+    return gradient

@@ -14,12 +14,13 @@ from torch.distributed.tensor import DTensor
 
 from zfx import torch_private
 from zfx.engine.autograd import will_accumulate
+from zfx.engine.bucket_programs import BucketPrograms
 from zfx.engine.lazy_weights import BUCKETS_KEPT, Gatherer, LazyWeight, Place
+from zfx.engine.lending import run_hooks
 from zfx.errors import ZfxError
 from zfx.ir.dtypes import MATMUL_FUNCTIONS
 from zfx.parameters import mirrors, op_names
 from zfx.parameters.sharded import Master
-from zfx.runtime.machine import Machine
 
 if TYPE_CHECKING:
     from zfx.engine.compiled_model import Engine
@@ -31,7 +32,7 @@ KEEP_THE_SHARD = op_names.COPIES | op_names.FILLS | op_names.ALIASES | op_names.
 class Outside:
     def __init__(self, engine: "Engine") -> None:
         self.engine, self.store = engine, engine.store
-        self._gatherer = _Gatherer(engine.store, lambda: engine.backward.begin(False))
+        self._gatherer = _Gatherer(engine.buckets, lambda: engine.backward.begin(False))
         self._waiting: dict[int, dict[int, torch.Tensor]] = {}
         self._scaled: set[int] = set()
         """The masters that a Function took within the model, where gradients carry the loss scale."""
@@ -78,7 +79,7 @@ class Outside:
     def _lend(self, master: Any, dtype: torch.dtype) -> torch.Tensor:
         state, index = master.zfx_home
         if not state.is_current(index):
-            self.store.refresh_all([state.bucket.index])
+            self.engine.refresher.refresh([state.bucket.index])
         place = Place(self._gatherer, state.bucket.index, index, state.generation, state.weight_shapes[index])
         if dtype is state.bucket.dtype:
             weight = LazyWeight.at(place)
@@ -105,10 +106,7 @@ class Outside:
         if self._backward != torch_private.graph_task_id():
             self._backward = torch_private.graph_task_id()
             self._finish_with_backward()
-        gradient = _whole_gradient(gradient.detach()).to(self.engine.device)
-        for hook in list(master.gradient_hooks.values()):
-            changed = hook(gradient)
-            gradient = gradient if changed is None else changed
+        gradient = run_hooks(master, _whole_gradient(gradient.detach()).to(self.engine.device))
         sums = self._waiting[state.bucket.index] = self._waiting.pop(state.bucket.index, {})
         sums[index] = sums[index].to(master.dtype) + gradient if index in sums else gradient
         if len(self._waiting) > BUCKETS_WAITING:
@@ -135,17 +133,14 @@ class Outside:
     def _reduce(self, bucket: int) -> None:
         store, sums = self.store, self._waiting.pop(bucket)
         self.engine.backward.begin(reduces=True)
-        partial = store.new_whole(bucket)
-        partial.tensor.zero_()
-        for index, gradient in sums.items():
-            scaled = gradient if store.scaler is None else gradient.float() * store.scaler.scale
-            store.states[bucket].bucket.slots[index].view(partial.tensor).copy_(scaled)
+        if store.scaler is not None:
+            sums = {index: gradient.float() * store.scaler.scale for index, gradient in sums.items()}
         with store.guarded():
-            store.reduce_now(bucket, partial, set(sums))
+            self.engine.buckets.reduce(bucket, sums)
 
 
 def _is_computation(func: Any, name: str, tensors: list[Any], is_matmul: bool) -> bool:
-    """Whether the op may be part of a loss. Any other read is for `runtime.edits`."""
+    """Whether the op may be part of a loss. Any other read is for `zfx.parameters`."""
     if op_names.ignores_values(func, name) or op_names.is_collective(func):
         return False
     if name in KEEP_THE_SHARD or name in op_names.TO_PYTHON or name in op_names.POINTERS:
@@ -179,8 +174,8 @@ def _whole_gradient(gradient: torch.Tensor) -> torch.Tensor:
 class _Gatherer(Gatherer):
     """No call's end releases what it holds, so it notices by itself when that is out of date."""
 
-    def __init__(self, store: Machine, begin_backward: Callable[[], None]) -> None:
-        super().__init__(store, False, begin_backward)
+    def __init__(self, buckets: BucketPrograms, begin_backward: Callable[[], None]) -> None:
+        super().__init__(buckets, False, begin_backward)
         self._generations: dict[int, tuple[Any, int]] = {}
         self.widened: collections.deque[torch.Tensor] = collections.deque(maxlen=BUCKETS_KEPT)
         """A kernel may have only their addresses."""

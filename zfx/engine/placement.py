@@ -12,6 +12,7 @@ from torch.distributed.tensor import DeviceMesh
 from zfx import torch_private
 from zfx.ir.layout import Bucket
 from zfx.ir.setting import Setting
+from zfx.ir.state import adam_state
 from zfx.ir.values import Tier, Value
 from zfx.parameters.mirrors import notes
 from zfx.parameters.references import take_over
@@ -32,7 +33,7 @@ def allocate_states(
     the device first, so that the old and the new never take more than the larger of them and one bucket.
     """
     types: dict[int, dict[str, Value]] = defaultdict(dict)
-    for (kind, index), value in state_for(setting.but(moments=2)).items():
+    for (kind, index), value in state_for(setting.but(optimizer_state=adam_state())).items():
         types[index][kind] = value
     before = {state.bucket.index: state.types for state in current}
     new = [bucket for bucket in setting.layout.buckets if before.get(bucket.index) != types[bucket.index]]

@@ -25,7 +25,7 @@ from zfx.lowering.races import check_races
 from zfx.lowering.schedule import schedule
 from zfx.pipeline import rewrite
 from zfx.runtime.executor import Program
-from zfx.runtime.machine import Machine
+from zfx.runtime.model_store import ModelStore
 
 if TYPE_CHECKING:
     from zfx.engine.call_scope import CallScope
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 class Variant:
     """One rewrite of a trace. Each phase is lowered when it first runs."""
 
-    def __init__(self, trace: Graph, setting: Setting, store: Machine) -> None:
+    def __init__(self, trace: Graph, setting: Setting, store: ModelStore) -> None:
         self.trace, self.setting = trace, setting
         self.graph = rewrite(trace, setting)
         saved = saved_values(self.graph)
@@ -53,13 +53,14 @@ class Variant:
 
 
 def _choices(setting: Setting) -> tuple[Any, ...]:
-    return setting.tangents, setting.gradients, setting.moments, setting.settled, setting.probe, setting.owned
+    asked = setting.tangents, setting.gradients, setting.settled, setting.probe
+    return *asked, setting.owned, setting.optimizer_state, setting.accumulation
 
 
 class Compiled:
     """Variants of one trace differ in backward and update alone, so any of them can follow any forward."""
 
-    def __init__(self, trace: Trace, setting: Setting, store: Machine) -> None:
+    def __init__(self, trace: Trace, setting: Setting, store: ModelStore) -> None:
         self.trace, self.store = trace, store
         self.latest = Variant(trace.graph, setting.but(tangents=trace.likely_tangents), store)
         self.forward = self.latest
@@ -123,7 +124,7 @@ class Call:
         with torch.no_grad():
             lent = {name: self._weight(name).resolve() for name in variant.borrowed[phase]}
         last = phase is Phase.FORWARD and not self.call_scope.ran_eagerly
-        return variant.program(phase).run(values, lent, tangents, f"the {phase} {self.where}", last)
+        return variant.program(phase).run(values, lent, tangents, f"the {phase} {self.where}", last, self.sizes)
 
     def forward(self, inputs: Any) -> tuple[list[Any], list[Any]]:
         values = [*inputs, *self.sizes.values(), *self.compiled.trace.held]
@@ -169,7 +170,12 @@ class Call:
             owned = frozenset(b.index for b in layout.buckets if setting.owns(b))
             owned -= {layout.places[name][0].index for name in whole}
         return self.compiled.variant(
-            tangents=frozenset(tangents), gradients=names, settled=settled, probe=probe, owned=owned
+            tangents=frozenset(tangents),
+            gradients=names,
+            settled=settled,
+            probe=probe,
+            owned=owned,
+            accumulation=self.call_scope.engine.buckets.accumulation(),
         )
 
     def _run_backward(self, variant: Variant, sweep: Sweep, saved: Any, tangents: dict[int, Any]) -> dict[Any, Any]:

@@ -25,7 +25,6 @@ from zfx.pipeline import state_for
 from zfx.planning.budget.candidates import placements
 from zfx.planning.budget.search import BudgetError, Search, remedies
 from zfx.runtime.comm.groups import World
-from zfx.runtime.comm.rank_sync import Kind, Request
 from zfx.runtime.memory.host import available_host_memory
 
 if TYPE_CHECKING:
@@ -139,9 +138,9 @@ class Budget:
     def _all_plan_again(self, fits: bool) -> bool:
         """Whether some rank's call doesn't fit and all ranks are here. It never waits for a rank that is elsewhere."""
         sync, model = self.engine.world.sync, self.engine.store.id
-        if sync.take_turn(Request(Kind.SCHEDULE, model, -1, int(fits)), PLANNING) and fits:
+        if sync.vote(model, 1, int(fits), PLANNING) and fits:
             return False
-        return sync.take_turn(Request(Kind.SCHEDULE, model, -2), PLANNING)
+        return sync.vote(model, 2, 0, PLANNING)
 
     def _plan_again(self, call: Call | None) -> None:
         """Optimizers hold on to their state's tier, and a forward that awaits its backward to all of the state."""

@@ -115,7 +115,7 @@ class Ties:
             for name, new in self._read(group).items():
                 shared[name] += new - old[name]
             self._write(shared)
-        self.engine.store.refresh_edited()
+        self.engine.refresher.refresh_edited()
 
     def _read(self, group: Group) -> dict[str, torch.Tensor]:
         """Own rows if all lie alike, and otherwise whole tensors. The most precise come last."""

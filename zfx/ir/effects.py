@@ -12,24 +12,15 @@ from torch.fx import Graph, Node
 from zfx import torch_private
 from zfx.ir import ops
 from zfx.ir.graph import operands, value_of
-from zfx.ir.values import Role, Span
+from zfx.ir.op_table import SPECS, Kind, ops_where
+from zfx.ir.values import Span
 
 # Their schemas don't admit to sharing memory or to updating statistics.
 UNDECLARED_VIEWS = {"aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_split_with_sizes"}
 UNDECLARED_WRITES = {"aten::native_batch_norm", "aten::cudnn_batch_norm", "aten::miopen_batch_norm"}
-GIVE_THEIR_TARGET = (*ops.ASYNCHRONOUS, ops.accumulate, ops.cast)
-GIVE_THEIR_FIRST = (ops.piece, ops.unpack, ops.wait, ops.update, ops.output_gradient, ops.reached)
-REMOVABLE = (
-    ops.parameter,
-    ops.size,
-    ops.tangent,
-    ops.reached,
-    ops.state,
-    ops.piece,
-    ops.unpack,
-    ops.replay,
-    operator.getitem,
-)
+# Views of the op table, under their released names.
+GIVE_THEIR_FIRST, GIVE_THEIR_TARGET = ops_where(lambda spec: spec.gives == 0), ops_where(lambda spec: spec.gives == 1)
+REMOVABLE = (*ops_where(lambda spec: spec.removable), operator.getitem)
 
 
 @dataclass(frozen=True)
@@ -112,10 +103,8 @@ def written_by(node: Node) -> list[Node]:
 
 def base_of(node: Node) -> Node | None:
     """The input whose memory the node's result shares."""
-    if node.target in GIVE_THEIR_TARGET:
-        return operands(node)[1]
-    if node.target in GIVE_THEIR_FIRST:
-        return operands(node)[0]
+    if (spec := SPECS.get(node.target)) and spec.gives is not None:
+        return operands(node)[spec.gives]
     source, index = operands(node) if node.target is operator.getitem else (node, 0)
     schema = schema_of(_call(source)[0])
     bases = _arguments(source, schema.aliased) if schema and schema.aliased else []
@@ -156,22 +145,22 @@ class Access:
     writes: bool
 
 
+def operands_at(node: Node, places: tuple[int, ...]) -> list[Node]:
+    found: list[Node] = []
+    torch.fx.map_arg([node.args[place] for place in places], found.append)
+    return found
+
+
 def buffer_accesses(node: Node, aliases: Aliases) -> Iterator[Access]:
     """What a node reads and writes of flat buffers, through views too."""
-    if node.target in (ops.piece, ops.discard, ops.wait):
+    spec = SPECS.get(node.target)
+    if spec and spec.kind is Kind.NAME:
         return
-    written: list[Any] = []
-    if node.target in (*GIVE_THEIR_TARGET, ops.pack, ops.pack_rows):
-        written = [node.args[1]]
-    elif node.target is ops.update:
-        written = [node.args[0], *operands(node)[2]]
+    written = operands_at(node, spec.writes + spec.changes) if spec else []
     for source in node.all_input_nodes:
         root = aliases.root(source)
         if root.target in (ops.state, ops.allocate):
-            value = None if is_view(source) else value_of(source)
-            # A reduction may use the partial sums as its work space.
-            spoils = node.target in ops.REDUCTIONS and value is not None and value.role is Role.GRADIENT
-            yield Access(root, value.span if value else None, spoils or source in written)
+            yield Access(root, None if is_view(source) else value_of(source).span, source in written)
 
 
 def remove_dead_code(graph: Graph) -> Graph:

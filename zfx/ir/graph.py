@@ -10,6 +10,7 @@ import torch
 from torch.fx import Graph, Node
 
 from zfx.ir import ops
+from zfx.ir.mesh import SHARD, Axes
 from zfx.ir.values import Info, Phase, Result, Value
 
 SIZE_NAMESPACE = {"math": math, "torch": torch}
@@ -51,6 +52,19 @@ def tensors_in(result: Result) -> list[Value]:
 
 def find(graph: Graph, *targets: Callable[..., Any], phase: Phase | None = None) -> list[Node]:
     return [node for node in graph.nodes if node.target in targets and phase in (None, phase_of(node))]
+
+
+def find_on_buckets(graph: Graph, *targets: Callable[..., Any], phase: Phase | None = None) -> list[Node]:
+    return [node for node in find(graph, *targets, phase=phase) if bucket_of(node) is not None]
+
+
+def bucket_of(node: Node) -> int | None:
+    """None unless it gives a flat buffer."""
+    return getattr(node.meta["zfx"].result, "bucket", None)
+
+
+def is_tensor_collective(node: Node) -> bool:
+    return node.target in ops.COLLECTIVES and bucket_of(node) is None
 
 
 def op_name(node: Node) -> str:
@@ -98,9 +112,15 @@ class Cursor:
             return buffer
         return self.add(ops.piece, buffer, start, stop, result=value_of(buffer).sliced(start, stop))
 
-    def start(self, op: Callable[..., Any], source: Node, target: Node, *more: Any) -> Node:
-        """Issues a collective or a transfer."""
-        return self.add(op, source, target, *more, result=value_of(target).but(in_flight=True))
+    def start(self, op: Callable[..., Any], source: Node, target: Node, *more: Any, axes: Axes = (SHARD,)) -> Node:
+        """Issues a collective or a transfer between buffers."""
+        return self.collective(op, source, target, *more, result=value_of(target), axes=axes)
+
+    def collective(self, op: Callable[..., Any], *args: Any, result: Value, axes: Axes = (SHARD,)) -> Node:
+        """`result` is what its wait will give."""
+        node = self.add(op, *args, result=result.but(in_flight=True))
+        annotate(node, axes=axes)
+        return node
 
     def wait(self, in_flight: Node) -> Node:
         return self.add(ops.wait, in_flight, result=value_of(in_flight).but(in_flight=False))

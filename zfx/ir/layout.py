@@ -15,6 +15,7 @@ from functools import cached_property
 import torch
 
 from zfx.errors import OptionError
+from zfx.ir.mesh import REPLICATE, SHARD, Mesh
 from zfx.options import Options
 
 SLOT_ALIGNMENT = 8  # elements: 16-byte accesses for 16-bit types
@@ -121,7 +122,12 @@ class Layout:
     buckets: tuple[Bucket, ...]
     world_size: int
     ways: int
-    """Into how many parts state is split: the world size, or 1 at stage 0."""
+    """Into how many parts state is split: the size of the shard axis, or 1 at stage 0."""
+    replicas: int = 1
+
+    @cached_property
+    def mesh(self) -> Mesh:
+        return Mesh(((REPLICATE, self.replicas), (SHARD, self.world_size // self.replicas)))
 
     @cached_property
     def places(self) -> dict[str, tuple[Bucket, Slot]]:
@@ -146,7 +152,8 @@ def describe_parameters(model: torch.nn.Module, options: Options) -> list[Parame
 
 def plan_layout(parameters: Sequence[Parameter], options: Options, world_size: int) -> Layout:
     """Groups neighbouring parameters of one kind, cutting between modules wherever sizes allow."""
-    ways = 1 if options.stage == 0 else world_size
+    mesh = Mesh.of(options.mesh, world_size)
+    ways = 1 if options.stage == 0 else mesh.size(SHARD)
     shards_weights = options.stage in (3, "auto")
     kinds: dict[tuple[torch.dtype, bool, bool], list[Parameter]] = defaultdict(list)
     for parameter in parameters:
@@ -171,7 +178,7 @@ def plan_layout(parameters: Sequence[Parameter], options: Options, world_size: i
             slots.append(Slot(parameter.name, parameter.shape, offset, ways))
             offset += -(-slots[-1].chunk // SLOT_ALIGNMENT) * SLOT_ALIGNMENT
         buckets.append(Bucket(index, tuple(slots), max(offset, SLOT_ALIGNMENT), ways, *kind))
-    return Layout(tuple(buckets), world_size, ways)
+    return Layout(tuple(buckets), world_size, ways, mesh.size(REPLICATE))
 
 
 def _size(parameters: Sequence[Parameter]) -> int:

@@ -1,91 +1,81 @@
-"""The nodes that zfx adds to ATen's. They describe work; lowering decides how it runs.
+"""The nodes that zfx adds to ATen's, each with its entry in the op table. Lowering decides how they run.
 
 Flat buffers come from `state` or `allocate` and are changed in place, in graph order. Collectives and transfers are
-asynchronous: they give a value in flight, and neither buffer may be written, nor the target read, before its `wait`.
+asynchronous: they give a value in flight, and neither operand may be written, nor the target read, before its `wait`.
+A collective runs along the mesh axes in its node's info. With None for a target it takes an ordinary tensor, which it
+joins or splits along dimension 0, and gives a new one.
 """
 
-import functools
-import typing
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
-import torch.fx
+import torch
 
-from zfx.errors import ZfxError
+from zfx.ir.op_table import SPECS, Cost, Kind, op, ops_where
+from zfx.ir.values import Phase, StreamName
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-ALL: set[Callable[..., Any]] = set()
-
-
-def _op(declaration: Function) -> Function:
-    @functools.wraps(declaration)
-    def refuse(*args: Any, **kwargs: Any) -> None:
-        raise ZfxError(f"A step graph can't be called ({declaration.__name__} needs ranks): run it with zfx.testing.")
-
-    ALL.add(refuse)
-    torch.fx.node.has_side_effect(refuse)
-    return typing.cast(Function, refuse)
-
+FORWARD, BACKWARD, UPDATE = Phase
+GATHER, REDUCE = StreamName.GATHER, StreamName.REDUCE
 
 # The trace.
 
 
-@_op
+@op(removable=True)
 def parameter(name: str) -> Any:
     """A whole weight in its working dtype."""
 
 
-@_op
+@op(removable=True)
 def size(expression: str, **symbols: int) -> Any:
     """A number computed from the dimensions that vary."""
 
 
-@_op
+@op(cost=Cost.ROOFLINE)
 def zeros(shape: Sequence[int], dtype: torch.dtype) -> Any:
     """Zeros on the model's device, for an absent gradient that an op still wants."""
 
 
-@_op
+@op()
 def random_state(device: str) -> Any:
     """The generator's state, just before a random op that backward repeats."""
 
 
-@_op
+@op(cost=Cost.ROOFLINE, removable=True)
 def replay(state: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
     """Runs a random op from a recorded `random_state`, and leaves the generator as it was."""
 
 
-@_op
+@op(cost=Cost.ROOFLINE)
 def opaque(reason: str, *inputs: Any) -> Any:
     """Code that runs eagerly. It stands in graphs that are read, never in one that runs."""
 
 
-@_op
+@op(phase=FORWARD)
 def results(outputs: Sequence[Any], saved: Sequence[Any]) -> Any:
     """Ends forward. `saved` is what any backward may need, whichever outputs get a gradient."""
 
 
-@_op
+@op(phase=BACKWARD, removable=True)
 def tangent(output: int) -> Any:
     """The gradient that arrives for one of the outputs."""
 
 
-@_op
+@op(gives="value", phase=BACKWARD)
 def output_gradient(value: Any, output: int) -> Any:
     """Gives `value`: all of the gradient of an output from which others are made. A probe hands it over."""
 
 
-@_op
+@op(gives="value", phase=BACKWARD, removable=True)
 def reached(value: Any, outputs: Sequence[int]) -> Any:
     """Gives `value`: a gradient that exists if and only if one of `outputs` gets one, whatever it is computed from."""
 
 
-@_op
+@op(phase=BACKWARD)
 def gradient(value: Any, name: str) -> Any:
     """Hands over a parameter's gradient."""
 
 
-@_op
+@op(phase=BACKWARD)
 def input_gradient(value: Any, position: int) -> Any:
     """Hands over the gradient of an input."""
 
@@ -93,47 +83,57 @@ def input_gradient(value: Any, position: int) -> Any:
 # Buffers.
 
 
-@_op
+@op(Kind.NAME, removable=True)
 def state(kind: str, bucket: int) -> Any:
-    """A buffer that outlives the step: "weight", "gradient", "master", or "moment0" and so on."""
+    """A buffer that outlives the step: "weight", "gradient", "master", or one that the optimizer names."""
 
 
-@_op
+@op(Kind.NAME)
 def allocate(bucket: int) -> Any:
     """A temporary buffer of undefined content. Its type says how large it is, and where."""
 
 
-@_op
+@op(Kind.NAME)
 def discard(buffer: Any) -> Any:
     """Ends the life of a temporary buffer and of every view of it."""
 
 
-@_op
+@op(Kind.NAME, gives="buffer", removable=True)
 def piece(buffer: Any, start: int, stop: int) -> Any:
     """A view of elements `start` to `stop` of this rank's shard, within a whole buffer or a shard."""
 
 
-@_op
+@op(gives="buffer", removable=True)
 def unpack(buffer: Any, name: str) -> Any:
     """A view of one weight in a whole buffer."""
 
 
-@_op
+@op(cost=Cost.SCATTER, writes="buffer", phase=BACKWARD)
 def pack(value: Any, buffer: Any, name: str) -> Any:
     """Writes one gradient into its place in a whole buffer, or zeros if `value` is None."""
 
 
-@_op
+@op(cost=Cost.SCATTER, changes="buffer", phase=BACKWARD)
 def pack_rows(value: Any, buffer: Any, name: str, rows: Any) -> Any:
     """Adds `value[i]` to row `rows[i]` of a gradient that was packed before."""
 
 
-@_op
+@op(Kind.BUFFER, Cost.MEMORY, changes="target", gives="target", phase=BACKWARD)
 def accumulate(source: Any, target: Any, scale: float = 1.0) -> Any:
     """Adds `source * scale`, less the loss scale, to the gradients gathered since they were last cleared."""
 
 
-@_op
+@op(Kind.BUFFER, Cost.MEMORY, changes="target", gives="target", stream=REDUCE, phase=BACKWARD)
+def accumulate_locally(partial: Any, target: Any, scale: float = 1.0) -> Any:
+    """Like `accumulate`, for terms that aren't summed over ranks yet. Reductions in place complete the sums."""
+
+
+@op(Kind.BUFFER, Cost.MEMORY, changes="partial", gives="partial", phase=BACKWARD)
+def rescale(partial: Any, scale: float) -> Any:
+    """Multiplies packed gradients in place."""
+
+
+@op(Kind.BUFFER, Cost.MEMORY, writes="target", gives="target", phase=UPDATE)
 def cast(source: Any, target: Any) -> Any:
     """Writes updated master weights to `target`, in its dtype."""
 
@@ -141,32 +141,45 @@ def cast(source: Any, target: Any) -> Any:
 # Communication and transfers.
 
 
-@_op
+@op(Kind.COLLECTIVE, Cost.LINK, writes="target", gives="target", stream=GATHER)
 def all_gather(shard: Any, target: Any) -> Any:
-    """Fills the whole buffer `target` with every rank's shard."""
+    """Fills the whole buffer `target` with every rank's shard. A master is rounded before it is sent."""
 
 
-@_op
+@op(Kind.COLLECTIVE, Cost.LINK, writes="target", changes="partial", gives="target", stream=REDUCE, phase=BACKWARD)
 def reduce_scatter(partial: Any, target: Any, scale: float = 1.0) -> Any:
-    """Sums this rank's shard over ranks. It accumulates into gradient state, and overwrites a temporary."""
+    """Sums this rank's shard over ranks. `partial` is work space.
+
+    From a temporary it accumulates into gradient state. Any other target is overwritten.
+    """
 
 
-@_op
+@op(Kind.COLLECTIVE, Cost.LINK, writes="target", changes="partial", gives="target", stream=REDUCE, phase=BACKWARD)
 def all_reduce(partial: Any, target: Any, scale: float = 1.0) -> Any:
-    """Sums a whole buffer over ranks, and accumulates it into gradient state."""
+    """Sums all of `partial` over ranks, into a target that it treats as `reduce_scatter` does."""
 
 
-@_op
+@op(Kind.COLLECTIVE, Cost.LINK, stream=REDUCE)
+def all_to_all(tensor: Any) -> Any:
+    """Splits a tensor into equal parts, sends part i to rank i, and joins what arrives."""
+
+
+@op(Kind.COLLECTIVE, Cost.LINK, stream=REDUCE)
+def send_receive(tensor: Any, shift: int) -> Any:
+    """Sends a tensor `shift` ranks on, in a ring, and receives one from as far back. Apart, the two could deadlock."""
+
+
+@op(Kind.TRANSFER, Cost.LINK, writes="target", gives="target")
 def prefetch(source: Any, target: Any) -> Any:
     """Copies one tier towards the device."""
 
 
-@_op
+@op(Kind.TRANSFER, Cost.LINK, writes="target", gives="target")
 def offload(source: Any, target: Any) -> Any:
     """Copies one tier away from the device."""
 
 
-@_op
+@op(Kind.NAME, gives="in_flight")
 def wait(in_flight: Any) -> Any:
     """Completes a collective or a transfer, and gives its target."""
 
@@ -174,12 +187,17 @@ def wait(in_flight: Any) -> Any:
 # The update.
 
 
-@_op
-def grad_norm(gradients: Sequence[Any]) -> Any:
-    """The global norm, from which follow the clip factor and whether to skip. Shards cost a scalar all-reduce."""
+@op(Kind.BUFFER, Cost.LAUNCH, phase=UPDATE)
+def squared_norm(gradients: Sequence[Any]) -> Any:
+    """Two numbers: the sum of the squares of what this rank updates, and one that isn't finite after an overflow."""
 
 
-@_op
+@op(Kind.BUFFER, Cost.LAUNCH, phase=UPDATE)
+def grad_norm(gradients: Sequence[Any], squares: Any = None) -> Any:
+    """The global norm, from which follow the clip factor and whether to skip. Buckets need their `squared_norm`."""
+
+
+@op(Kind.BUFFER, Cost.MEMORY, changes="master moments", gives="master", phase=UPDATE)
 def update(master: Any, gradient: Any, moments: Sequence[Any], norm: Any) -> Any:
     """The optimizer's rule, applied in place to `master` and `moments`. Gives `master`."""
 
@@ -187,12 +205,13 @@ def update(master: Any, gradient: Any, moments: Sequence[Any], norm: Any) -> Any
 # Compute.
 
 
-@_op
+@op(cost=Cost.ROOFLINE)
 def fused(segment: Any, *inputs: Any) -> Any:
     """A run of compute nodes that Inductor compiles. Gives a tuple of new tensors."""
 
 
+ALL = set(SPECS)
 REDUCTIONS = (reduce_scatter, all_reduce)
-COLLECTIVES = (all_gather, *REDUCTIONS)
-TRANSFERS = (prefetch, offload)
+COLLECTIVES = ops_where(lambda spec: spec.kind is Kind.COLLECTIVE)
+TRANSFERS = ops_where(lambda spec: spec.kind is Kind.TRANSFER)
 ASYNCHRONOUS = (*COLLECTIVES, *TRANSFERS)

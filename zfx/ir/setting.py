@@ -1,13 +1,15 @@
 """Everything that a pass may depend on besides the graph."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import InitVar, dataclass, field, replace
+from enum import Enum, auto
 from typing import Any
 
 from torch.fx import Graph
 
 from zfx.ir.cost import CostModel
 from zfx.ir.layout import Bucket, Layout
+from zfx.ir.state import StateSpec, adam_state
 from zfx.ir.values import Tier
 from zfx.options import Options
 
@@ -38,14 +40,24 @@ class Strategy:
         )
 
 
+class Accumulation(Enum):
+    """What a backward does with its gradients where there is room for sums that stay on the rank."""
+
+    SYNCED = auto()
+    LOCAL = auto()
+    """Under no_sync: it adds them to the local sums."""
+    FINAL = auto()
+    """After no_sync: it adds them to the local sums, and reduces those."""
+
+
 @dataclass(frozen=True)
 class Setting:
     options: Options
     layout: Layout
     strategy: Strategy
     cost: CostModel = field(default_factory=CostModel)
-    moments: int = 2
-    """How many state tensors the optimizer keeps for each weight."""
+    moments: InitVar[int | None] = None
+    """The length of `optimizer_state`. Give it where the names aren't known."""
     tangents: frozenset[int] | None = None
     """The outputs that get a gradient. None stands for all."""
     gradients: frozenset[str] | None = None
@@ -56,15 +68,27 @@ class Setting:
     """If set, backward gives nothing but the gradient that reaches this output from the others."""
     owned: frozenset[int] | None = None
     """The buckets that this graph gathers and reduces. The caller lends it other weights. None stands for all."""
+    optimizer_state: tuple[StateSpec, ...] = adam_state()
+    accumulation: Accumulation = Accumulation.SYNCED
+
+    def __post_init__(self, moments: int | None) -> None:
+        if moments is not None and moments != len(self.optimizer_state):
+            object.__setattr__(self, "optimizer_state", adam_state(moments))
 
     def but(self, **changes: Any) -> "Setting":
-        return replace(self, **changes)
+        return replace(self, **{"moments": None, **changes})
 
     def owns(self, bucket: Bucket) -> bool:
         return self.owned is None or bucket.index in self.owned
 
     def shards_weights(self, bucket: int) -> bool:
         return self.strategy.stage == 3 and bucket not in self.strategy.resident
+
+    def gathers_master(self, bucket: int) -> bool:
+        """Whether no 16-bit shard is kept beside the master. It pays only where it saves a transfer between tiers."""
+        home = self.layout.buckets[bucket]
+        on_device = self.weight_tier(bucket) is self.optimizer_tier(bucket) is Tier.DEVICE
+        return self.shards_weights(bucket) and on_device and home.trainable and home.dtype != home.master_dtype
 
     def optimizer_tier(self, bucket: int) -> Tier:
         offloaded = bucket in self.strategy.offloaded_optimizer
@@ -75,5 +99,6 @@ class Setting:
         return Tier(self.options.offload_params or "cpu") if offloaded else Tier.DEVICE
 
 
+Setting.moments = property(lambda setting: len(setting.optimizer_state))  # type: ignore[attr-defined]
 Pass = Callable[[Graph, Setting], Graph]
 """A pass is handed a graph of its own, which it may edit and return."""

@@ -3,9 +3,11 @@
 import math
 from dataclasses import dataclass, replace
 from enum import StrEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+
+from zfx.ir.mesh import SHARD, Axes
 
 Span = tuple[int, int]
 
@@ -25,11 +27,28 @@ class Role(StrEnum):
 
 
 class Form(StrEnum):
+    """A value's placement on one mesh axis."""
+
     WHOLE = "whole"
     SHARD = "shard"
     """This rank's part."""
     PARTIAL = "partial"
     """Whole in size, but only this rank's term of a sum over ranks."""
+
+
+class Placements(NamedTuple):
+    """A value is whole on every axis that isn't listed."""
+
+    sharded: Axes = ()
+    partial: Axes = ()
+
+    def on(self, axis: str) -> Form:
+        return Form.SHARD if axis in self.sharded else Form.PARTIAL if axis in self.partial else Form.WHOLE
+
+    def but(self, form: Form, *axes: str) -> "Placements":
+        sharded, partial = (set(listed).difference(axes) for listed in self)
+        {Form.SHARD: sharded, Form.PARTIAL: partial}.get(form, set()).update(axes)
+        return Placements(tuple(sorted(sharded)), tuple(sorted(partial)))
 
 
 class Tier(StrEnum):
@@ -49,20 +68,44 @@ class StreamName(StrEnum):
     WRITE = "write"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, init=False)
 class Value:
     shape: tuple[int, ...]
     dtype: torch.dtype
-    role: Role = Role.ACTIVATION
-    form: Form = Form.WHOLE
-    tier: Tier = Tier.DEVICE
-    in_flight: bool = False
-    bucket: int | None = None
+    role: Role
+    placements: Placements
+    tier: Tier
+    in_flight: bool
+    bucket: int | None
     """Set for a flat buffer, and None for an ordinary tensor."""
-    span: Span | None = None
+    span: Span | None
     """Which elements of the bucket's shard a buffer of form SHARD holds."""
-    symbolic_shape: tuple[str, ...] | None = None
+    symbolic_shape: tuple[str, ...] | None
     """An expression for each dimension, where shapes vary. `shape` is then that of one call."""
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        dtype: torch.dtype,
+        role: Role = Role.ACTIVATION,
+        form: Form | None = None,
+        tier: Tier = Tier.DEVICE,
+        in_flight: bool = False,
+        bucket: int | None = None,
+        span: Span | None = None,
+        symbolic_shape: tuple[str, ...] | None = None,
+        placements: Placements = Placements(),  # noqa: B008
+    ) -> None:
+        """`form` sets the placement on the shard axis."""
+        placements = placements if form is None else placements.but(form, SHARD)
+        given = (shape, dtype, role, placements, tier, in_flight, bucket, span, symbolic_shape)
+        for name, value in zip(self.__slots__, given, strict=True):  # type: ignore[attr-defined]
+            object.__setattr__(self, name, value)
+
+    @property
+    def form(self) -> Form:
+        """Its placement on the shard axis."""
+        return self.placements.on(SHARD)
 
     @property
     def numel(self) -> int:
@@ -83,6 +126,8 @@ class Value:
         words = [f"{str(self.dtype).removeprefix('torch.')}[{shape}]"]
         if self.role is not Role.ACTIVATION:
             words += [self.form, self.role]
+        for axis in (*self.placements.sharded, *self.placements.partial):
+            words += [f"{self.placements.on(axis)} on {axis}"] * (axis != SHARD or self.role is Role.ACTIVATION)
         if self.tier is not Tier.DEVICE:
             words.append(f"on {self.tier}")
         if self.in_flight:
@@ -101,3 +146,5 @@ class Info:
     phase: Phase
     result: Result = None
     module: str = ""
+    axes: Axes = (SHARD,)
+    """Along which a collective runs."""

@@ -1,11 +1,10 @@
 """Lowering, second half: writes a phase as one straight-line Python function."""
 
-import math
 import operator
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch.fx import Graph, Node
@@ -14,11 +13,20 @@ from zfx import torch_private
 from zfx.errors import ZfxError
 from zfx.ir import ops
 from zfx.ir.effects import Aliases, is_view
-from zfx.ir.graph import SIZE_NAMESPACE, find, info, op_name, operands, phase_of, value_of
-from zfx.ir.values import Phase
+from zfx.ir.graph import (
+    SIZE_NAMESPACE,
+    bucket_of,
+    find,
+    info,
+    is_tensor_collective,
+    op_name,
+    operands,
+    phase_of,
+    value_of,
+)
+from zfx.ir.op_table import SPECS, Kind
+from zfx.ir.values import Phase, Value
 from zfx.lowering.schedule import WRITE_INTO, Action, Instruction, Schedule, fused_pack
-from zfx.runtime.device import cpu_matmul
-from zfx.runtime.memory.huge_pages import LARGEST_REUSED_BY_MALLOC, empty_on_host
 
 aten = torch.ops.aten
 OUT_VARIANTS: dict[Any, Any] = WRITE_INTO | {
@@ -30,7 +38,17 @@ OUT_VARIANTS: dict[Any, Any] = WRITE_INTO | {
     aten.nll_loss_backward.default: aten.nll_loss_backward.grad_input,
 }
 READ_GRAD_MODE = (aten.mkldnn_rnn_layer.default,)  # It keeps what its backward needs only in grad mode.
-MACHINE_OPS = (*ops.ASYNCHRONOUS, ops.accumulate, ops.cast, ops.update, ops.grad_norm)
+
+
+class HostOps(Protocol):
+    """What the runtime offers in the place of torch's CPU ops."""
+
+    large_bytes: int
+    """From this size on, a result is written into memory from `empty`."""
+
+    def faster(self, op: Any, dtype: torch.dtype) -> Any: ...
+
+    def empty(self, shape: list[int], dtype: torch.dtype) -> torch.Tensor: ...
 
 
 @dataclass
@@ -62,8 +80,10 @@ Watcher = Callable[..., None]
 """Is given each computed node and its value, followed by the operands if the node is fused."""
 
 
-def generate(graph: Graph, schedule: Schedule, aliases: Aliases, on_cpu: bool, watcher: Watcher | None = None) -> Code:
-    return _Writer(graph, schedule, aliases, on_cpu, watcher).write()
+def generate(
+    graph: Graph, schedule: Schedule, aliases: Aliases, host: HostOps | None, watcher: Watcher | None = None
+) -> Code:
+    return _Writer(graph, schedule, aliases, host, watcher).write()
 
 
 def _in_grad_mode(op: Any, *args: Any) -> Any:
@@ -71,15 +91,11 @@ def _in_grad_mode(op: Any, *args: Any) -> Any:
         return op(*(arg.detach() if isinstance(arg, torch.Tensor) else arg for arg in args))
 
 
-def _empty(shape: list[int], dtype: torch.dtype) -> torch.Tensor:
-    return empty_on_host(math.prod(shape), dtype).view(shape)
-
-
 class _Writer:
     def __init__(
-        self, graph: Graph, schedule: Schedule, aliases: Aliases, on_cpu: bool, watcher: Watcher | None
+        self, graph: Graph, schedule: Schedule, aliases: Aliases, host: HostOps | None, watcher: Watcher | None
     ) -> None:
-        self.graph, self.schedule, self.aliases, self.on_cpu = graph, schedule, aliases, on_cpu
+        self.graph, self.schedule, self.aliases, self.host = graph, schedule, aliases, host
         self.code, self.watcher = Code(), watcher
         self.lines: list[str] = []
         self.locals: dict[Node, int] = {}
@@ -110,17 +126,37 @@ class _Writer:
         stream, node = instruction.stream, instruction.node
         self.lines += [f"{stream}.wait(event_{earlier})" for earlier in instruction.waits]
         self.lines += [f"await_weights({bucket}, {self.constant(stream)})" for bucket in instruction.awaited_weights]
-        if node is not None and node.target in MACHINE_OPS:
-            name = f"{'begin' if instruction.action is Action.BEGIN_REDUCTION else 'run'}_{node.name}"
-            self.code.operations[name] = instruction
-            self.lines.append(f"{name}()")
-        elif node is not None and node.target is not ops.wait:
+        if node is not None and node.target in SPECS and SPECS[node.target].kind is not Kind.VALUE:
+            self._write_operation(instruction, node)
+        elif node is not None:
             self._write_node(node)
             if self.watcher and (node in self.locals or node.target in (ops.pack, ops.pack_rows)):
                 seen = self.arguments((node, *(node.args if node.target is ops.fused else ())), {})
                 self.lines.append(f"{self.constant(self.watcher)}({self.constant(node)}, {seen})")
         if instruction.records:
             self.lines.append(f"event_{position} = {stream}.record()")
+
+    def _write_operation(self, instruction: Instruction, node: Node) -> None:
+        """The runtime binds an operation to its buffers. It is passed the ordinary tensors among its operands."""
+        if node.target is ops.wait:
+            if is_tensor_collective(operands(node)[0]):
+                self._assign(node, f"{self.text(node.args[0])}.result")
+            return
+        name = f"{'run' if instruction.action is Action.RUN else 'begin'}_{node.name}"
+        self.code.operations[name] = instruction
+        is_begun = node in self.locals
+        tensors = [node] if is_begun else [source for source in node.all_input_nodes if source in self.locals]
+        if node.target is ops.grad_norm:  # The update pauses before it changes anything.
+            self.lines.append(f"yield {self.arguments(tuple(tensors), {})}")
+        call = f"{name}({self.arguments(tuple(tensors), {})})"
+        if info(node).result is not None and bucket_of(node) is None and not is_begun:
+            self._assign(node, call)
+        else:
+            self.lines.append(call)
+
+    def _assign(self, node: Node, expression: str) -> None:
+        self.locals[node] = len(self.lines)
+        self.lines.append(f"v_{node.name} = {expression}")
 
     def _write_node(self, node: Node) -> None:
         args = operands(node)
@@ -134,7 +170,8 @@ class _Writer:
                 self.lines.append(f"v_{node.name}.copy_({self.text(args[0])})")
         elif node.target is ops.pack_rows:
             self.code.views[f"v_{node.name}"] = node
-            self.lines.append(f"v_{node.name}.index_put_([{self.text(args[3])}], {self.text(args[0])}, True)")
+            added = f"{self.text(args[0])}.to(v_{node.name}.dtype)"
+            self.lines.append(f"v_{node.name}.index_put_([{self.text(args[3])}], {added}, True)")
         elif node.target is ops.results:
             self.lines.append(f"results = {self.text(args[0])}, {self.text(saved_values(self.graph))}")
         elif node.target in (ops.gradient, ops.input_gradient, ops.output_gradient):
@@ -143,9 +180,7 @@ class _Writer:
             op = self._kernel(node, WRITE_INTO[node.target])
             self.lines.append(f"{op}({self.arguments(args, node.kwargs)}, out=v_{pack.name})")
         else:
-            expression = self._expression(node)
-            self.locals[node] = len(self.lines)
-            self.lines.append(f"v_{node.name} = {expression}")
+            self._assign(node, self._expression(node))
 
     def _is_fixed_view(self, node: Node) -> bool:
         sources = node.all_input_nodes
@@ -174,18 +209,18 @@ class _Writer:
 
     def _kernel(self, node: Node, op: Any) -> str:
         """The name of what runs `op`, which is the node's own or its variant with `out`."""
-        is_matmul = self.on_cpu and node.target in cpu_matmul.WIDENED
-        widens = is_matmul and value_of(node.args[0]).dtype in cpu_matmul.widened_dtypes()
-        return self.constant(cpu_matmul.WIDENED[node.target] if widens else op)
+        first = info(node.args[0]).result if node.args and isinstance(node.args[0], Node) else None
+        faster = self.host and isinstance(first, Value) and self.host.faster(node.target, first.dtype)
+        return self.constant(faster or op)
 
     def _is_large(self, node: Node) -> bool:
         """malloc maps such a tensor afresh each time, and its page faults take longer than the op."""
         is_cast = node.target is aten._to_copy.default and node.kwargs.keys() == {"dtype"}
-        if not self.on_cpu or not (is_cast or node.target in OUT_VARIANTS):
+        if self.host is None or not (is_cast or node.target in OUT_VARIANTS):
             return False
         value = value_of(node)
         keeps_its_strides = len(value.shape) <= 3 and self.aliases.is_stable(node)
-        return keeps_its_strides and value.nbytes >= LARGEST_REUSED_BY_MALLOC
+        return keeps_its_strides and value.nbytes >= self.host.large_bytes
 
     def _into_huge_pages(self, node: Node) -> str:
         value = value_of(node)
@@ -195,7 +230,7 @@ class _Writer:
         shape = f"[{', '.join(map(str, value.symbolic_shape or value.shape))}]"
         if value.symbolic_shape:
             shape = f"(lambda {', '.join(s.name for s in symbols)}: {shape})({self.arguments(tuple(symbols), {})})"
-        out = f"{self.constant(_empty)}({shape}, {self.constant(value.dtype)})"
+        out = f"{self.constant(self.host and self.host.empty)}({shape}, {self.constant(value.dtype)})"
         if node.target is aten._to_copy.default:
             return f"{out}.copy_({self.text(node.args[0])})"
         op = OUT_VARIANTS[node.target]

@@ -24,6 +24,8 @@ NAMES_MEMORY = (ops.state, ops.allocate, ops.discard, ops.piece, ops.wait)
 WRITTEN_OPERANDS: dict[Any, tuple[int, ...]] = {
     **dict.fromkeys((ops.all_gather, *ops.TRANSFERS, ops.accumulate, ops.cast, ops.pack, ops.pack_rows), (1,)),
     **dict.fromkeys(ops.REDUCTIONS, (0, 1)),  # The partial sums are work space.
+    ops.accumulate_locally: (1,),
+    ops.rescale: (0,),
     ops.update: (0, 2),
 }
 ALL = (0, float("inf"))
@@ -130,6 +132,9 @@ def _touches_of(plan: Schedule) -> dict[int, list[Touch]]:
 
 def _touches(instruction: Instruction, plan: Schedule) -> Iterator[Touch]:
     node = instruction.node
+    flight = node and (operands(node)[0] if node.target is ops.wait else node)
+    if flight and flight.target in ops.COLLECTIVES and value_of(flight).bucket is None:
+        yield Touch(f"what {flight.name} gives", *ALL, flight is node)
     if node is None or node.target in NAMES_MEMORY or only_views(node):
         return
     if instruction.action is Action.BEGIN_REDUCTION:  # It may allocate the gradient, or copy the user's into it.
@@ -155,9 +160,7 @@ def _touch(operand: Node, writes: bool, user: Node, plan: Schedule) -> Touch | N
         span = span or (operands(root)[1:] if root.target is ops.piece else None)
         root = base
     if root.target is ops.state:
-        # Under no_sync a reduction keeps its sums in all of the gradient.
-        first, last = ALL if span is None or user.target in ops.REDUCTIONS else span
-        return Touch(operands(root), first, last, writes)
+        return Touch(operands(root), *(span or ALL), writes)
     if root.target is not ops.allocate:
         return None
     if root not in plan.offsets:

@@ -17,7 +17,8 @@ from torch.fx import Graph, Node
 from zfx import torch_private
 from zfx.ir import ops
 from zfx.ir.effects import Access, Aliases, buffer_accesses, is_view
-from zfx.ir.graph import operands, phase_of, value_of
+from zfx.ir.graph import bucket_of, is_tensor_collective, operands, phase_of, value_of
+from zfx.ir.op_table import SPECS, Kind
 from zfx.ir.values import Form, Phase, Role, StreamName, Tier
 
 ARENA_ALIGNMENT = {Tier.DEVICE: 256, Tier.CPU: 4096}
@@ -36,6 +37,8 @@ class Action(StrEnum):
     START = "start"
     RUN = "run"
     BEGIN_REDUCTION = "begin reduction"
+    BEGIN_EXCHANGE = "begin exchange"
+    """Allocates what a collective on an ordinary tensor gives."""
     FINISH = "finish"
 
 
@@ -73,15 +76,15 @@ class Schedule:
 
 
 def stream_of(node: Node) -> StreamName:
-    if node.target is ops.all_gather:
-        return StreamName.GATHER
-    if node.target in ops.REDUCTIONS:
-        return StreamName.REDUCE
-    if node.target in ops.TRANSFERS:
+    spec = SPECS.get(node.target)
+    if spec is None or spec.kind in (Kind.VALUE, Kind.NAME):
+        return StreamName.COMPUTE
+    if spec.kind is Kind.TRANSFER:
         return TRANSFER_STREAMS[value_of(node.args[0]).tier, value_of(node).tier]
-    if node.target in (ops.accumulate, ops.update, ops.cast) and value_of(node).tier is not Tier.DEVICE:
-        return StreamName.HOST
-    return StreamName.COMPUTE
+    if is_tensor_collective(node):  # Ranks issue them in one order, which one stream keeps.
+        return StreamName.REDUCE
+    on_host = bucket_of(node) is not None and value_of(node).tier is not Tier.DEVICE
+    return spec.stream or (StreamName.HOST if on_host else StreamName.COMPUTE)
 
 
 def fused_cast(update: Node) -> Node | None:
@@ -92,7 +95,8 @@ def fused_cast(update: Node) -> Node | None:
 def fused_pack(node: Node) -> Node | None:
     """The pack that a matmul does itself, by writing straight into the bucket."""
     pack = node.next
-    return pack if node.target in WRITE_INTO and pack.target is ops.pack and list(node.users) == [pack] else None
+    is_only_packed = node.target in WRITE_INTO and pack.target is ops.pack and list(node.users) == [pack]
+    return pack if is_only_packed and value_of(node).dtype is value_of(pack.args[1]).dtype else None
 
 
 def only_views(node: Node) -> bool:
@@ -156,6 +160,7 @@ def _instructions(nodes: list[Node], aliases: Aliases, offsets: dict[Node, int])
 
     instructions = [Instruction(Action.START, StreamName.COMPUTE)]
     awaited: set[tuple[int, StreamName]] = set()
+    begun: set[int | None] = set()
     whole_weights = {
         node.args
         for node in nodes
@@ -167,12 +172,18 @@ def _instructions(nodes: list[Node], aliases: Aliases, offsets: dict[Node, int])
         if node.target is ops.cast and operands(node)[0].target is ops.update and fused_cast(operands(node)[0]) is node:
             continue
         instruction = Instruction(Action.RUN, stream_of(node), node, extents(node))
-        if node.target is ops.wait:
+        if is_tensor_collective(node):
+            instruction.extents.append(Extent(node, 0, 1, True))
+            instructions.append(Instruction(Action.BEGIN_EXCHANGE, StreamName.COMPUTE, node, instruction.extents))
+        elif node.target is ops.wait and is_tensor_collective(operands(node)[0]):
+            instruction.extents = [Extent(node.args[0], 0, 1, False)]
+        elif node.target is ops.wait:
             # Its event is derived for whichever stream reads the value or reuses the memory, and for no other.
             if operands(node)[0].target is not ops.state:
                 continue
             instruction.extents = [Extent(operands(node)[0].args, 0, EVERYTHING, False)]
-        elif node.target in ops.REDUCTIONS:
+        elif node.target in (*ops.REDUCTIONS, ops.accumulate_locally) and bucket_of(node) not in begun:
+            begun.add(bucket_of(node))
             gradient = Extent(("gradient", value_of(node).bucket), 0, EVERYTHING, True)
             instructions.append(Instruction(Action.BEGIN_REDUCTION, StreamName.COMPUTE, node, [gradient]))
         elif node.target is ops.grad_norm:

@@ -1,6 +1,7 @@
 """What zfx's optimizers share: finding their parameters in the buckets, and running the update phase."""
 
 import contextlib
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -11,6 +12,7 @@ import torch
 from zfx import torch_private
 from zfx.engine.compiled_model import Engine
 from zfx.errors import OptionError
+from zfx.ir.state import StateSpec
 from zfx.optim.moments import Moments, steps_taken
 from zfx.optim.rebind import follow_compile, outside_parameters
 from zfx.parameters.pickling import refuse_other_rows
@@ -18,7 +20,7 @@ from zfx.parameters.sharded import Master
 from zfx.runtime.interrupts import Hold
 from zfx.runtime.kernels import AdamRule, SgdRule, Table, kernels_for
 from zfx.runtime.memory.buffers import Buffer
-from zfx.runtime.optimizer_step import Step, measure
+from zfx.runtime.optimizer_step import Members, Step
 
 
 class GraphOptimizer(torch.optim.Optimizer):
@@ -37,10 +39,14 @@ class GraphOptimizer(torch.optim.Optimizer):
         self._moments: dict[Engine, Moments] = {}
         follow_compile(self)
         for engine in self._sort_parameters()[0]:
-            engine.setting = engine.setting.but(moments=max(self.rule(g).moment_count for g in self.param_groups))
+            engine.setting = engine.setting.but(optimizer_state=self._state_specs())
 
     def rule(self, group: dict[str, Any]) -> AdamRule | SgdRule:
         raise NotImplementedError
+
+    def _state_specs(self) -> tuple[StateSpec, ...]:
+        count = max(self.rule(group).moment_count for group in self.param_groups)
+        return tuple(map(StateSpec, self.moment_names[:count]))
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"max_grad_norm": self.max_grad_norm, "grad_norm": None, "_moments": {}}
@@ -110,35 +116,39 @@ class GraphOptimizer(torch.optim.Optimizer):
             raise outside_parameters()
         rules = [self.rule(group) for group in self.param_groups]
         limit = None if self.max_grad_norm is None or math.isinf(self.max_grad_norm) else self.max_grad_norm
-        for engine in compiled:
-            engine.prepare_step()
-        try:
-            members = {e: self._moments_of(e).members(self.state, own, rules) for e, own in compiled.items()}
-        except BaseException as error:  # The others have their moments, and are in the update already.
-            for engine in compiled:
-                engine.world.sync.give_up(error)
-            raise
-        # One norm spans everything, so each model's update needs the squares of all the others.
-        squares = {e: measure(e.store, members[e])[0] for e in compiled} if len(compiled) > 1 else {}
         outside = [parameter.grad.float().square().sum() for _, parameter in plain]
 
-        control = None
-        for engine in compiled:
-            others = [square for other, square in squares.items() if other is not engine] + outside
-            moments = self._moments_of(engine)
-            step = Step(
-                engine.store,
-                members[engine],
-                rules,
-                _rates(self.param_groups, engine.device),
-                moments.steps,
-                moments.takes_part,
-                moments.first_slots,
-                moments.buffer,
-                limit,
-                torch.stack(others).sum() if others else None,
+        def members(engine: Engine) -> Members:
+            try:
+                return self._moments_of(engine).members(self.state, compiled[engine], rules)
+            except BaseException as error:  # The others have their moments, and are in the update already.
+                engine.world.sync.give_up(error)
+                raise
+
+        def begin(engine: Engine, others: list[torch.Tensor]) -> tuple[Step, Callable[[], None]]:
+            moments, rates = self._moments_of(engine), _rates(self.param_groups, engine.device)
+            counters = (moments.steps, moments.takes_part, moments.first_slots)
+            total = torch.stack(others).sum() if others else None
+            step = Step(engine.store, members(engine), rules, rates, *counters, moments.buffer, limit, total)
+            try:
+                return step, engine.update_program(self._state_specs()).begin_update(step)
+            except BaseException as error:
+                engine.world.sync.give_up(error)
+                raise
+
+        begun: Iterable[Any]
+        if len(compiled) == 1:
+            begun = [engine.prepare_step(functools.partial(begin, engine, outside)) for engine in compiled]
+        else:  # One norm spans everything, so each model's update needs the squares of all the others.
+            for engine in compiled:
+                engine.prepare_step()
+            squares = {engine: engine.buckets.measure(members(engine))[0] for engine in compiled}
+            begun = (
+                begin(e, [square for other, square in squares.items() if other is not e] + outside) for e in compiled
             )
-            engine.update_program(max(rule.moment_count for rule in rules)).run_update(step)
+        control = None
+        for step, finish in begun:
+            finish()
             self.grad_norm, control = step.norm, step.control
         if not compiled:
             self.grad_norm = torch.stack(outside).sum().sqrt() if outside else torch.zeros(())

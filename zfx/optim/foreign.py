@@ -20,7 +20,6 @@ from zfx.optim.rebind import follow_compile, follow_load, is_elementwise, outsid
 from zfx.parameters.full_tensor import gather_whole
 from zfx.parameters.sharded import Master, distribute_like
 from zfx.runtime.interrupts import Hold
-from zfx.runtime.optimizer_step import measure
 
 _UNDER_WAY: "weakref.WeakKeyDictionary[torch.optim.Optimizer, contextlib.ExitStack]" = weakref.WeakKeyDictionary()
 
@@ -101,7 +100,7 @@ def _prepare(optimizer: torch.optim.Optimizer, masters: list[Any], stack: contex
         for bucket in buckets:
             engine.store.await_weights(bucket)
         stack.enter_context(engine.store.updating())
-        stack.callback(engine.store.refresh_all, buckets)
+        stack.callback(engine.refresher.refresh, buckets)
         stack.callback(_count_moments, optimizer, engine, trained)
     # Whole weights are derived after the step, so its ops needn't keep them up to date.
     torch.autograd.graph.increment_version(trained)
@@ -126,7 +125,7 @@ def _overflowed(engine: Engine) -> bool:
     store = engine.store
     if store.scaler is None:
         return False
-    overflowed = measure(store, {})[1]
+    overflowed = engine.buckets.measure({})[1]
     store.scaler.adjust(overflowed)
     return bool(overflowed)
 

@@ -33,18 +33,18 @@ class Moments:
             for bucket in buckets
             for index, slot in enumerate(bucket.slots)
         }
-        self._buffers: dict[tuple[int, int], tuple[BucketState, Buffer]] = {}
+        self._buffers: dict[tuple[int, str], tuple[BucketState, Buffer]] = {}
         self._entries: dict[int, tuple[BucketState, dict[str, torch.Tensor]]] = {}
         self._members: Members = {}
 
-    def buffer(self, bucket: int, number: int) -> Buffer:
+    def buffer(self, bucket: int, name: str) -> Buffer:
         state = self.engine.store.states[bucket]
-        if self._buffers.get((bucket, number), (None,))[0] is not state:
-            self._buffers[bucket, number] = (
+        if self._buffers.get((bucket, name), (None,))[0] is not state:
+            self._buffers[bucket, name] = (
                 state,
-                state.storage.allocate(state.types["moment0"], state.bucket, zero=True),
+                state.storage.allocate(state.moment_type(state.bucket.master_dtype), state.bucket, zero=True),
             )
-        return self._buffers[bucket, number][1]
+        return self._buffers[bucket, name][1]
 
     def allocated(self) -> list[Buffer]:
         return [buffer for _, buffer in self._buffers.values()]
@@ -76,8 +76,8 @@ class Moments:
         with torch.no_grad(), torch_private.without_torch_function():
             views = {"step": self.steps[self.first_slots[bucket] + index]}
             views["step"].fill_(float(steps_taken(entry, self.names)))
-            for number, name in enumerate(self.names[:count]):
-                buffer = self.buffer(bucket, number)
+            for name in self.names[:count]:
+                buffer = self.buffer(bucket, name)
                 rows = home.tables.view(buffer, index, buffer.tensor)
                 if entry.get(name) is not None:
                     rows.copy_(torch_private.local_tensor(distribute_like(entry[name], parameter)))

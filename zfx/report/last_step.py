@@ -53,7 +53,7 @@ def metrics(model: torch.nn.Module) -> dict[str, float]:
 
 def _whole(engine: Engine, run: RegionRun) -> Step:
     variant, name = run.compiled.latest, type(engine.model).__name__
-    setting = variant.setting.but(owned=None, moments=engine.setting.moments)
+    setting = variant.setting.but(owned=None, optimizer_state=engine.setting.optimizer_state)
     graph = variant.graph if setting == variant.setting else rewrite(variant.trace, setting)
     return Step(name, variant.trace, graph, setting, run.sizes, notes=[HOOKED] if run.compiled.borrowed else [])
 

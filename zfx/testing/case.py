@@ -8,7 +8,7 @@ import torch
 
 from zfx.errors import OptionError, ZfxError
 from zfx.ir.layout import describe_parameters, plan_layout
-from zfx.ir.setting import Setting, Strategy
+from zfx.ir.setting import Accumulation, Setting, Strategy
 from zfx.options import Options
 from zfx.pipeline import OPTIONAL
 from zfx.testing.optimizers import OPTIMIZERS
@@ -46,6 +46,8 @@ class Case:
     """Otherwise odd ranks get a larger batch, and a graph of their own ("retraced") or one for all ("symbolic")."""
     loss: Callable[[Any], torch.Tensor] = loss_in
     """Takes the model's result to a scalar."""
+    no_sync: bool = False
+    """Whether all micro-batches but the last run under it."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, torch.nn.Module) or not (self.inputs or hasattr(self.model, "inputs")):
@@ -70,7 +72,8 @@ class Case:
         options = Options.from_keywords(**self.options)
         layout = plan_layout(describe_parameters(self.model, options), options, self.ranks)
         strategy = replace(Strategy.as_asked(options, layout), **self.strategy)
-        return Setting(options, layout, strategy, moments=OPTIMIZERS[self.optimizer].moments)
+        setting = Setting(options, layout, strategy, moments=OPTIMIZERS[self.optimizer].moments)
+        return setting.but(accumulation=Accumulation.FINAL) if self.no_sync else setting
 
     def rows(self, rank: int) -> int:
         return 2 if self.batches == "same" or rank % 2 == 0 else 3

@@ -14,9 +14,10 @@ from torch.fx import Graph
 from zfx.errors import OptionError
 from zfx.ir import ops
 from zfx.ir.graph import copy_graph, find, info, operands, phase_of
-from zfx.ir.setting import Pass
+from zfx.ir.pass_spec import Property, averaged_axes
+from zfx.ir.setting import Accumulation, Pass, Setting
 from zfx.ir.verify import infer_types, verify
-from zfx.pipeline import passes_for
+from zfx.pipeline import passes_for, spec_of
 from zfx.testing import formulas
 from zfx.testing.case import Case, CheckFailure
 from zfx.testing.cluster import Cluster
@@ -58,10 +59,12 @@ def check(
         subject = Subject(case)
         passes = {name: (replace or {}).get(name, rewrite) for name, rewrite in passes_for(subject.setting).items()}
         passes = {name: rewrite for name, rewrite in passes.items() if name not in case.without}
-        rewrites = [_rewrite(trace.graph, subject, passes, verifier) for trace in subject.traces]
-        names, size, checked = list(rewrites[0]), 1, None
+        settings = [subject.setting, *[subject.setting.but(accumulation=Accumulation.LOCAL)] * case.no_sync]
+        rewrites = [_rewrite(trace.graph, each, passes, verifier) for each in settings for trace in subject.traces]
+        names, given, checked = list(rewrites[0]), Property.NONE, None
         for name in names:
-            size = case.ranks if name == "replicate" else size  # Until then, a graph is one rank's step.
+            given |= spec_of(name, passes[name], subject.setting).gives if name in passes else given
+            size = subject.setting.layout.mesh.size(*averaged_axes(given))
             graphs = [graphs[name] for graphs in rewrites]
             if (each_pass or name == names[-1]) and checked != (checked := (size, list(map(_code, graphs)))):
                 with _blaming(name, size):
@@ -71,14 +74,16 @@ def check(
             return Outcome(rewrites[0], weights, *_check_formulas(cluster, trained))
 
 
-def _rewrite(trace: Graph, subject: Subject, passes: Mapping[str, Pass], verifier: bool) -> dict[str, Graph]:
+def _rewrite(trace: Graph, setting: Setting, passes: Mapping[str, Pass], verifier: bool) -> dict[str, Graph]:
     graphs, graph, summary = {"trace": trace}, trace, None
+    applied = []
     for name, rewrite in passes.items():
-        graphs[name] = graph = rewrite(copy_graph(graph), subject.setting)
+        graphs[name] = graph = rewrite(copy_graph(graph), setting)
         if not isinstance(graph, Graph):
             raise OptionError(f"The pass {name} gave {type(graph).__name__}: it must return the torch.fx.Graph.")
         infer_types(graph, name)
-        summary = verify(graph, subject.setting, list(graphs)[1:], summary) if verifier else None
+        applied.append(spec_of(name, rewrite, setting))
+        summary = verify(graph, setting, applied, summary) if verifier else None
     return graphs
 
 
@@ -98,7 +103,12 @@ def _blaming(name: str, size: int) -> Iterator[None]:
 
 def _tolerance(subject: Subject) -> float:
     options, buckets = subject.setting.options, subject.setting.layout.buckets
-    dtypes = {dtype for b in buckets if b.trainable for dtype in (b.dtype, options.gradient_dtype(b.master_dtype))}
+    dtypes = {
+        dtype
+        for b in buckets
+        if b.trainable
+        for dtype in (b.dtype, options.wire_dtype(b.dtype), options.gradient_dtype(b.master_dtype))
+    }
     return max([1e-4, *(8 * torch.finfo(dtype).eps for dtype in dtypes)])
 
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, Node
+from torch.fx import Graph
 
 from zfx.ir import ops
 from zfx.ir.graph import phase_of
@@ -20,7 +20,7 @@ from zfx.testing.subject import Named, Observed, Subject
 
 class Cluster:
     def __init__(self, subject: Subject, graphs: list[Graph], size: int) -> None:
-        """`graphs` has one graph for each of the subject's traces."""
+        """`graphs` has one graph for each of the subject's traces, and then as many for under no_sync."""
         self.subject, self.case, self.layout = subject, subject.case, subject.setting.layout
         self.graphs = graphs
         self.phases = [
@@ -44,11 +44,13 @@ class Cluster:
         self._in_lockstep([rank.settle() for rank in self.ranks])
 
     def _rank_step(self, rank: Rank, step: int, trained: Collection[str], observed: Observed) -> Blocked:
-        which = rank.index % len(self.graphs)
-        trace, phases = self.subject.traces[which], self.phases[which]
-        placeholders: list[Node] = self.graphs[which].find_nodes(op="placeholder")
+        traces = self.subject.traces
+        trace = traces[rank.index % len(traces)]
         rank.begin_step()
         for micro_batch in range(self.case.micro_batches):
+            is_local = self.case.no_sync and micro_batch + 1 < self.case.micro_batches
+            which = rank.index % len(traces) + is_local * len(traces)
+            phases, placeholders = self.phases[which], self.graphs[which].find_nodes(op="placeholder")
             seed = self.case.seed(step, micro_batch, rank.index)
             arguments = self.subject.arguments(seed, rank.index)
             sizes = [arguments.tensors[position].shape[axis] for (position, axis), *_ in trace.symbols.values()]
@@ -85,8 +87,11 @@ class Cluster:
         """The whole "master" or "weight" of each parameter, as the ranks hold it now."""
         found: Named = {}
         for bucket in self.layout.buckets:
-            own = kind if (kind, bucket.index) in self.ranks[0].states else "weight"
+            own = (
+                kind if (kind, bucket.index) in self.ranks[0].states else {"master": "weight", "weight": "master"}[kind]
+            )
             parts = [part for rank in self.ranks for part in rank.holding(own, bucket.index)]
+            parts = [(places, values.to(bucket.dtype) if kind == "weight" else values) for places, values in parts]
             initial = {slot.name: self.subject.initial[slot.name].to(bucket.dtype) for slot in bucket.slots}
             found |= _assemble(bucket, parts, kind) if parts else initial
         return found

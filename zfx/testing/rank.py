@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from zfx.ir import ops
-from zfx.ir.graph import SIZE_NAMESPACE, value_of
+from zfx.ir.graph import SIZE_NAMESPACE, info, value_of
 from zfx.ir.layout import Bucket, Layout
 from zfx.ir.values import Role, Tier, Value
 from zfx.testing.case import Case, CheckFailure
@@ -23,8 +23,10 @@ from zfx.testing.optimizers import OPTIMIZERS
 
 Blocked = Generator[str, None, Any]
 """Work that yields what it waits for, until the other ranks have got there."""
-Streams = dict[tuple[str, int], dict[int, tuple[str, Any]]]
-"""For the n-th collective of a stream, what each rank took it to be and what it sent."""
+Turn = tuple[str, tuple[int, ...], int]
+"""A stream, the ranks of a group, and how many collectives the group has issued on it before."""
+Streams = dict[Turn, dict[int, tuple[str, Any]]]
+"""For each collective, what each rank took it to be and what it sent."""
 TIERS = list(Tier)
 
 
@@ -36,7 +38,7 @@ class Flight:
     marked: Tensor
     """What the target holds until the wait."""
     arrive: Callable[[list[Any]], None]
-    turn: tuple[str, int] | None
+    turn: Turn | None
 
 
 @dataclass
@@ -67,7 +69,7 @@ class Rank:
         self.values: dict[Node, Any] = {}
         self.tangents: dict[int, Tensor] = {}
         self.outputs: list[Any] = []
-        self._turns: dict[str, int] = defaultdict(int)
+        self._turns: dict[tuple[str, tuple[int, ...]], int] = defaultdict(int)
         self._flights: dict[int, Flight] = {}
         self._temporaries: dict[Block, Node] = {}
 
@@ -85,8 +87,11 @@ class Rank:
             op: Any = node.target
             self.node = node
             try:
+                if op in ops.COLLECTIVES and isinstance(args[0], Tensor):
+                    self.values[node] = self._exchange(op, *args)
+                    continue
                 result = (getattr(self, op.__name__) if op in ops.ALL else op)(*args, **kwargs)
-                self.values[node] = (yield from result) if op in (ops.wait, ops.grad_norm) else result
+                self.values[node] = (yield from result) if op is ops.wait else result
             except CheckFailure:
                 raise
             except Exception as error:
@@ -207,7 +212,7 @@ class Rank:
 
     def pack_rows(self, value: Tensor, buffer: Region, name: str, rows: Tensor) -> None:
         place = self.unpack(buffer, name)
-        place.index_add_(0, rows.flatten(), value.reshape(-1, *place.shape[1:]))
+        place.index_add_(0, rows.flatten(), value.reshape(-1, *place.shape[1:]).to(place.dtype))
         self.used.add(name)
 
     def _require(self, tier: Tier, *buffers: Region) -> None:
@@ -220,6 +225,12 @@ class Rank:
         target.write(widened(target.read()) + widened(source.read()) * scale)
         return target
 
+    accumulate_locally = accumulate
+
+    def rescale(self, partial: Region, scale: float) -> Region:
+        partial.write(widened(partial.read()) * scale)
+        return partial
+
     def cast(self, source: Region, target: Region) -> Region:
         self._require(source.block.value.tier, target)
         target.write(source.read())
@@ -227,9 +238,20 @@ class Rank:
 
     # Communication and transfers.
 
-    def _issue(self, stream: str, what: str, payload: Any) -> tuple[str, int]:
-        turn = (stream, self._turns[stream])
-        self._turns[stream] += 1
+    def _group(self) -> tuple[int, ...]:
+        """The ranks with which this one runs the current collective. A replica's ranks are neighbours."""
+        axes, width = info(self.node).axes, self.layout.world_size // self.layout.replicas
+        return tuple(
+            rank
+            for rank in range(self.world)
+            if ("replicate" in axes or rank // width == self.index // width)
+            and ("shard" in axes or rank % width == self.index % width)
+        )
+
+    def _issue(self, stream: str, what: str, payload: Any) -> Turn:
+        group = self._group()
+        turn = (stream, group, self._turns[stream, group])
+        self._turns[stream, group] += 1
         issued = self.streams.setdefault(turn, {})
         for other, (theirs, _) in issued.items():
             if theirs != what:
@@ -237,11 +259,33 @@ class Rank:
         issued[self.index] = (what, payload)
         return turn
 
-    def _meet(self, turn: tuple[str, int]) -> Blocked:
-        issued = self.streams[turn]
-        while len(issued) < self.world:
+    def _meet(self, turn: Turn) -> Blocked:
+        issued, group = self.streams[turn], turn[1]
+        while len(issued) < len(group):
             yield issued[self.index][0]
-        return [issued[rank][1] for rank in range(self.world)]
+        return [issued[rank][1] for rank in group]
+
+    def _exchange(self, op: Any, tensor: Tensor, other: Any = None, scale: float = 1.0) -> Blocked:
+        """Issues a collective on an ordinary tensor, and gives what its wait has to run."""
+        sent = tensor.clone()
+        turn = self._issue("reduce", f"the {op.__name__} of {tensor.dtype}{list(tensor.shape)}", sent)
+        ranks, own = len(turn[1]), turn[1].index(self.index)
+
+        def arrive() -> Blocked:
+            terms = yield from self._meet(turn)
+            if not identical(tensor.flatten().contiguous(), sent.flatten()):
+                raise CheckFailure(f"what an {op.__name__} sends is changed in flight")
+            if op is ops.send_receive:
+                return terms[(own - other) % ranks].clone()
+            if op in (ops.reduce_scatter, ops.all_to_all):
+                terms = [term.chunk(ranks)[own] for term in terms]
+            return (
+                (widened(torch.stack(terms)).sum(0) * scale).to(sent.dtype)
+                if op in ops.REDUCTIONS
+                else torch.cat(terms)
+            )
+
+        return arrive()
 
     def _start(self, source: Region, target: Region, arrive: Callable[[list[Any]], None], stream: str = "") -> InFlight:
         sent, turn = source.read(), None
@@ -263,7 +307,9 @@ class Rank:
         else:
             flight.target.poison()
 
-    def wait(self, in_flight: InFlight) -> Blocked:
+    def wait(self, in_flight: InFlight | Blocked) -> Blocked:
+        if not isinstance(in_flight, InFlight):
+            return (yield from in_flight)
         if in_flight.flight is not None:
             yield from self._complete(in_flight.flight)
         return in_flight.block.region(in_flight.span)
@@ -272,25 +318,29 @@ class Rank:
         def arrive(shards: list[Tensor]) -> None:
             whole = torch.empty_like(target.block.tensor)
             # Every rank has a copy of a scalar, and keeps its own.
-            for part in (*range(self.world), self.index):
-                whole[elements_of(target.block.bucket, part).in_whole] = shards[part]
+            for part in (*range(len(shards)), self.part):
+                whole[elements_of(target.block.bucket, part).in_whole] = shards[part].to(whole.dtype)
             target.write(whole[target.elements.in_whole])
 
-        self.wire_bytes += (self.world - 1) * shard.nbytes
+        self.wire_bytes += (len(self._group()) - 1) * target.nbytes / len(self._group())
         return self._start(shard, target, arrive, "gather")
 
     def reduce_scatter(self, partial: Region, target: Region, scale: float = 1.0) -> InFlight:
-        earlier = widened(target.read()) if target.block.is_state else 0
+        in_place = partial.block is target.block
+        earlier = widened(target.read()) if target.block.is_state and not in_place else 0
+        # A term has the layout of what was sent, which is a shard between replicas.
+        index = partial.block.region(target.span).index
 
         def arrive(terms: list[Tensor]) -> None:
-            target.write(earlier + widened(torch.stack(terms)[:, target.elements.in_whole]).sum(0) * scale)
-            partial.poison()
+            total = earlier + widened(torch.stack(terms)[:, index]).sum(0) * scale
+            partial.write(torch.zeros(())) if in_place else partial.poison()
+            target.write(total)
 
-        self.wire_bytes += (self.world - 1) * partial.nbytes / self.world
+        self.wire_bytes += (1 - 1 / len(self._group())) * partial.nbytes
         return self._start(partial, target, arrive, "reduce")
 
     def all_reduce(self, partial: Region, target: Region, scale: float = 1.0) -> InFlight:
-        self.wire_bytes += (self.world - 1) * partial.nbytes / self.world
+        self.wire_bytes += (1 - 1 / len(self._group())) * partial.nbytes
         return self.reduce_scatter(partial, target, scale)
 
     def _transfer(self, source: Region, target: Region, direction: int) -> InFlight:
@@ -307,18 +357,16 @@ class Rank:
 
     # The update.
 
-    def grad_norm(self, gradients: list[Region]) -> Blocked:
-        whole = shared = 0.0
+    def squared_norm(self, gradients: list[Region]) -> Tensor:
+        total = torch.zeros(2, dtype=torch.float64)
         for gradient in gradients:
-            squares = gradient.read().double() ** 2
-            if gradient.span is None:
-                whole += float(squares.sum())
-                continue
-            counts = torch.tensor([bool(slot.shape) or self.part == 0 for slot in gradient.block.bucket.slots])
-            shared += float(squares[counts[gradient.elements.slot]].sum())
-        if any(gradient.span for gradient in gradients):
-            shared = sum((yield from self._meet(self._issue("reduce", "the gradient norm", shared))))
-        return (whole + shared) ** 0.5
+            slots = gradient.block.bucket.slots
+            counts = torch.tensor([bool(slot.shape) or self.part == 0 or gradient.span is None for slot in slots])
+            total += (gradient.read().double() ** 2)[counts[gradient.elements.slot]].sum()
+        return total
+
+    def grad_norm(self, gradients: list[Region], squares: Tensor | None = None) -> float:
+        return float((self.squared_norm(gradients) if squares is None else squares)[0].sqrt())
 
     def update(self, master: Any, gradient: Region, moments: list[Region], norm: float) -> Any:
         optimizer = OPTIMIZERS[self.case.optimizer]

@@ -46,6 +46,11 @@ def cases(draw: st.DrawFn, **fixed: Any) -> Case:
         "offload_optimizer": choose("offload_optimizer", *TIERS if stage else [None]),
         "offload_params": choose("offload_params", *TIERS if stage == 3 else [None]),
         "fuse": choose("fuse", None, None, True),
+        "mesh": choose(
+            "mesh", None, *({"replicate": r, "shard": ranks // r} for r in range(2, ranks + 1) if ranks % r == 0)
+        ),
+        "reduce_dtype": choose("reduce_dtype", None, None, None, "fp32", "bf16"),
+        "predivide": choose("predivide", None, None, None, 4.0),
     }
     if options["offload_optimizer"] or options["offload_params"]:
         options["staging_size"] = choose("staging_size", 1)
@@ -64,6 +69,7 @@ def cases(draw: st.DrawFn, **fixed: Any) -> Case:
         choose("max_grad_norm", None, 0.2),
         choose("batches", *BATCHES[:1] * 5, *BATCHES[1:]),
         choose("loss", st.just(Case.loss)),
+        choose("no_sync", False, False, True),
     )
 
 

@@ -258,7 +258,7 @@ def weight_unpacked_from_a_shard(graph):
     return changed(first(graph, ops.unpack), 0, first(graph, ops.state))
 
 
-@breaks(Rule.TYPES, "the form partial, not shard")
+@breaks(Rule.TYPES, "the form partial on shard, not shard")
 def sum_reduced_again(graph):
     reduction = first(graph, ops.reduce_scatter)
     return changed(reduction, 0, reduction.args[1])
@@ -331,7 +331,7 @@ def gradients_kept_whole(graph):
     return made_whole(graph, Role.GRADIENT)
 
 
-@breaks(Rule.SHARDED, "keeps the moment0 of layers.0 whole at stage 1", "shard_optimizer", stage=1)
+@breaks(Rule.SHARDED, "keeps the exp_avg of layers.0 whole at stage 1", "shard_optimizer", stage=1)
 def moments_kept_whole(graph):
     return made_whole(graph, Role.MOMENT)
 
@@ -341,7 +341,7 @@ def updated_twice(graph):
     return repeat(first(graph, ops.update))
 
 
-@breaks(Rule.UPDATE_ONCE, "leaves the new weight of layers.0 unwritten", precision="bf16")
+@breaks(Rule.UPDATE_ONCE, "leaves the new weight of layers.0 unwritten", "shard_gradients", stage=2, precision="bf16")
 def master_never_cast(graph):
     cast = first(graph, ops.cast)
     weight = cast.args[1]
@@ -358,6 +358,7 @@ def new_shards_never_gathered(graph):
 @breaks(Rule.UPDATE_ONCE, "the norm of layers.1")
 def norm_misses_a_bucket(graph):
     norm = first(graph, ops.grad_norm)
+    changed(first(graph, ops.squared_norm), 0, norm.args[0][:1])
     return changed(norm, 0, norm.args[0][:1])
 
 
@@ -413,7 +414,7 @@ def test_skeletons_regions_and_forward_only_graphs_pass(options):
     trace, setting, _ = graph_after("trace", Chain(3), **options)
     assert find(rewrite(skeleton(setting.layout), setting.but(tangents=None)), ops.opaque)
     assert len(find(rewrite(trace, setting.but(owned=frozenset({1}))), ops.gradient)) == 2
-    assert not find(rewrite(trace, setting.but(tangents=frozenset())), *ops.REDUCTIONS)
+    assert not find(rewrite(trace, setting.but(tangents=frozenset())), *ops.REDUCTIONS, phase=Phase.BACKWARD)
 
 
 def added_after(node, target, *args):

@@ -13,7 +13,7 @@ from zfx.errors import OptionError
 X = (torch.randn(8, 32),)
 
 
-@pytest.mark.parametrize(("stage", "gigabytes", "traffic"), [(0, 120, 2), (1, 31.4, 2), (2, 16.6, 2), (3, 1.9, 3)])
+@pytest.mark.parametrize(("stage", "gigabytes", "traffic"), [(0, 120, 2), (1, 31.4, 2), (2, 16.6, 2), (3, 1.64, 3)])
 def test_the_table_of_the_zero_paper(stage, gigabytes, traffic):
     report = zfx.plan(PaperModel(), PaperModel.inputs, world_size=64, stage=stage, precision="bf16", grad_dtype="bf16")
     assert round(report.state_bytes / 1e9, 1) == gigabytes

@@ -105,7 +105,7 @@ def wrong_shard_offset(graph, setting):
 @bug("late_waits", Rule.SAME_ORDER)
 def collectives_swapped_for_larger_batches(graph, setting):
     rows = value_of(graph.find_nodes(op="placeholder")[0]).shape[0]
-    reductions = find(graph, *ops.REDUCTIONS)
+    reductions = find(graph, *ops.REDUCTIONS, phase=Phase.BACKWARD)
     if rows > 2 and len(reductions) > 1:
         aliases = Aliases(graph)
         *_, first, last = reductions

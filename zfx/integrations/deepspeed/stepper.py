@@ -11,7 +11,6 @@ from zfx.engine.compiled_model import Engine
 from zfx.integrations.deepspeed.config import Config
 from zfx.optim.base import GraphOptimizer
 from zfx.optim.rebind import follow_compile
-from zfx.runtime.optimizer_step import measure
 
 
 class Stepper:
@@ -34,7 +33,7 @@ class Stepper:
             if name := engine.weights.names.get(id(parameter)):
                 bucket, slot = engine.layout.places[name]
                 slots.setdefault(bucket.index, []).append(bucket.slots.index(slot))
-        return measure(engine.store, {bucket: {0: tuple(found)} for bucket, found in slots.items()})[0].sqrt()
+        return engine.buckets.measure({bucket: {0: tuple(found)} for bucket, found in slots.items()})[0].sqrt()
 
     def step(self, optimizer: torch.optim.Optimizer, norm: torch.Tensor | None = None) -> None:
         """`norm` is what `measure` gave, if the caller has asked already."""

@@ -1,6 +1,5 @@
 """The verifier: one walk over a graph, which rejects whatever it doesn't know to be right."""
 
-import inspect
 import itertools
 import operator
 from collections.abc import Callable, Sequence
@@ -8,11 +7,15 @@ from typing import Any, NamedTuple
 
 from torch.fx import Graph, Node
 
+from zfx.errors import OptionError
 from zfx.ir import ops
 from zfx.ir.effects import schema_of
-from zfx.ir.graph import info, phase_of, value_of
+from zfx.ir.graph import info, is_tensor_collective, phase_of, value_of
+from zfx.ir.op_table import SPECS, Kind, OpSpec
+from zfx.ir.pass_spec import BUILT_IN, PassSpec, Property, properties
 from zfx.ir.setting import Setting
 from zfx.ir.values import Phase
+from zfx.ir.verify.collectives import check_axes, check_tensor_collective
 from zfx.ir.verify.flow import Flow
 from zfx.ir.verify.infer import infer_types
 from zfx.ir.verify.memory import Memory
@@ -21,24 +24,7 @@ from zfx.ir.verify.signatures import Signatures
 
 __all__ = ["Rule", "Summary", "VerificationError", "infer_types", "verify"]
 
-ZERO_PASSES = ("replicate", "shard_optimizer", "shard_gradients", "shard_weights")
-"""They fix the order of collectives, and every other pass keeps it."""
 PHASES = list(Phase)
-ONLY_IN = {
-    Phase.FORWARD: (ops.results,),
-    Phase.BACKWARD: (
-        ops.tangent,
-        ops.output_gradient,
-        ops.reached,
-        ops.gradient,
-        ops.input_gradient,
-        ops.pack,
-        ops.pack_rows,
-        ops.accumulate,
-        *ops.REDUCTIONS,
-    ),
-    Phase.UPDATE: (ops.grad_norm, ops.update, ops.cast),
-}
 
 
 class Summary(NamedTuple):
@@ -49,16 +35,22 @@ class Summary(NamedTuple):
     gradients: frozenset[str]
 
 
-def verify(graph: Graph, setting: Setting, applied: Sequence[str], earlier: Summary | None = None) -> Summary:
+def verify(
+    graph: Graph, setting: Setting, applied: Sequence[PassSpec | str], earlier: Summary | None = None
+) -> Summary:
     """Checks the graph that the last of the `applied` passes gave. `earlier` is what the call before it returned."""
+    specs = [BUILT_IN.get(each, PassSpec(each)) if isinstance(each, str) else each for each in applied]
+    last = specs[-1] if specs else PassSpec("trace")
+    if missing := last.needs & ~properties(specs[:-1]):
+        raise OptionError(f"The pass {last.name} needs a graph that is {missing.name}: run it after a later pass.")
     try:
-        walk = _Walk(setting, frozenset(applied))
+        walk = _Walk(setting, properties(specs))
         walk.run(graph)
         summary = Summary(_order(walk.gathers), _order(walk.reductions), frozenset(walk.flow.gradients))
         if earlier is not None:
-            walk.compare(earlier, summary, applied[-1])
+            walk.compare(earlier, summary, last)
     except VerificationError as error:
-        error.pass_name = applied[-1] if applied else "trace"
+        error.pass_name = last.name
         raise
     return summary
 
@@ -74,26 +66,15 @@ def _malformed(node: Node, problem: str) -> VerificationError:
 class _Op(NamedTuple):
     checks: list[Callable[..., None]]
     is_compute: bool
-    phase: Phase | None
-    arity: range | None
-
-
-def _arity(op: Callable[..., Any]) -> range | None:
-    parameters = inspect.signature(op).parameters.values()
-    if any(parameter.kind is not parameter.POSITIONAL_OR_KEYWORD for parameter in parameters):
-        return None
-    return range(sum(parameter.default is parameter.empty for parameter in parameters), len(parameters) + 1)
-
-
-ARITIES = {op: _arity(op) for op in ops.ALL}
+    spec: OpSpec
 
 
 class _Walk:
-    def __init__(self, setting: Setting, applied: frozenset[str]) -> None:
+    def __init__(self, setting: Setting, given: Property) -> None:
         self.setting = setting
         self.memory = Memory(setting)
-        self.flow = Flow(setting, applied, self.memory)
-        self.checkers = (Signatures(setting, applied), self.memory, self.flow)
+        self.flow = Flow(setting, given, self.memory)
+        self.checkers = (Signatures(setting, given), self.memory, self.flow)
         self.gathers: list[Node] = []
         self.reductions: list[Node] = []
         self.results: Node | None = None
@@ -147,8 +128,10 @@ class _Walk:
             return None
         if node.op == "call_function" and target in ops.ALL:
             checks = [getattr(each, target.__name__) for each in self.checkers if hasattr(each, target.__name__)]
-            phase = next((phase for phase, members in ONLY_IN.items() if target in members), None)
-            return _Op(checks, not hasattr(self.memory, target.__name__), phase, ARITIES[target])
+            spec = SPECS[target]
+            if spec.kind is not Kind.VALUE and not hasattr(self.memory, target.__name__):
+                checks.insert(int(hasattr(self.checkers[0], target.__name__)), self.memory.as_declared)
+            return _Op(checks, spec.kind is Kind.VALUE and not hasattr(self.memory, target.__name__), spec)
         if node.op != "call_function" or schema_of(target) is None:
             remedy = "call an overload such as torch.ops.aten.add.Tensor, or make one with torch.library.custom_op"
             raise _malformed(node, f"calls something whose effects are unknown: {remedy}")
@@ -157,10 +140,19 @@ class _Walk:
         return None
 
     def _check(self, node: Node, op: _Op, phase: Phase) -> None:
-        if op.phase is not None and op.phase is not phase:
-            raise _malformed(node, f"can stand only in {op.phase}")
-        if op.arity is not None and (node.kwargs or len(node.args) not in op.arity):
-            raise _malformed(node, f"takes {op.arity[-1]} arguments, by position")
+        arity = op.spec.arity
+        if arity is not None and (node.kwargs or len(node.args) not in arity):
+            raise _malformed(node, f"takes {arity[-1]} arguments, by position")
+        if op.spec.kind is Kind.COLLECTIVE:
+            check_axes(node, self.setting)
+            if op.spec.gives is None or node.args[op.spec.gives] is None:
+                check_tensor_collective(node, self.setting)
+                self.memory.compute(node)
+                return
+        if node.target is ops.wait and isinstance(node.args[0], Node) and is_tensor_collective(node.args[0]):
+            return
+        if op.spec.phase not in (None, phase):
+            raise _malformed(node, f"can stand only in {op.spec.phase}")
         for check in op.checks:
             check(node, *node.args)
         if node.target is ops.all_gather:
@@ -172,11 +164,11 @@ class _Walk:
                 raise _malformed(node, "ends forward a second time")
             self.results = node
 
-    def compare(self, earlier: Summary, now: Summary, pass_name: str) -> None:
+    def compare(self, earlier: Summary, now: Summary, last: PassSpec) -> None:
         lost = earlier.gradients - now.gradients
-        if lost and pass_name != "prune":
+        if lost and Property.PRUNED not in last.gives:
             raise VerificationError(Rule.REDUCE_ONCE, self.end, f"is reached without the gradient of {min(lost)}")
-        if pass_name in ZERO_PASSES:
+        if last.places_collectives:
             return
         self._keeps_order(self.gathers, earlier.gathers)
         self._keeps_order(self.reductions, earlier.reductions)

@@ -3,14 +3,15 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Collection
 from typing import NamedTuple
 
 from torch.fx import Node
 
 from zfx.ir import ops
-from zfx.ir.graph import phase_of, value_of
-from zfx.ir.setting import Setting
+from zfx.ir.graph import info, phase_of, value_of
+from zfx.ir.mesh import REPLICATE, SHARD
+from zfx.ir.pass_spec import Property, averaged_axes
+from zfx.ir.setting import Accumulation, Setting
 from zfx.ir.values import Form, Phase, Span
 from zfx.ir.verify.memory import Block, Memory, covers
 from zfx.ir.verify.rules import Rule, VerificationError
@@ -19,10 +20,11 @@ Writes = list[tuple[Span, Node]]
 
 
 class Term(NamedTuple):
-    """This backward's gradients, as a temporary holds them."""
+    """This backward's gradients, as a temporary or the local sums hold them."""
 
     scale: float = 1.0
-    summed: bool = False
+    summed: frozenset[str] = frozenset()
+    """Over which axes."""
 
 
 def _require_once(writes: Writes, extent: Span, rule: Rule, witness: Node, what: str) -> None:
@@ -35,11 +37,13 @@ def _require_once(writes: Writes, extent: Span, rule: Rule, witness: Node, what:
 
 
 class Flow:
-    def __init__(self, setting: Setting, applied: Collection[str], memory: Memory) -> None:
-        self.setting, self.applied, self.memory = setting, applied, memory
+    def __init__(self, setting: Setting, given: Property, memory: Memory) -> None:
+        self.setting, self.given, self.memory = setting, given, memory
+        self._axes = averaged_axes(given)
         self.gradients: dict[str, Node] = {}
         self._terms: dict[Block, Term] = {}
         self._partials: dict[int, Block] = {}
+        self._local_sums: dict[Block, Node] = {}
         self._reductions: dict[Block, Node] = {}
         self._sources: dict[Block, str | None] = {}
         """The state that a temporary is a copy of."""
@@ -78,8 +82,12 @@ class Flow:
 
     def _reduce(self, node: Node, partial: Node, target: Node, scale: float = 1.0) -> None:
         term = self._term(node, partial)
-        self._reductions[self.memory.blocks[partial]] = node
-        self._deliver(node, target, Term(term.scale * scale, summed=True))
+        term, block = Term(term.scale * scale, term.summed.union(info(node).axes)), self.memory.blocks[partial]
+        if block in self._local_sums and block is self.memory.blocks[target]:
+            self._terms[block] = term
+        else:
+            self._reductions[block] = node
+            self._deliver(node, target, term)
 
     all_reduce = reduce_scatter = _reduce
 
@@ -89,13 +97,33 @@ class Flow:
             raise VerificationError(Rule.REDUCE_ONCE, node, f"adds to {target}, which has this gradient already")
         self._deliver(node, target, term._replace(scale=term.scale * scale))
 
+    def rescale(self, node: Node, partial: Node, scale: float) -> None:
+        term = self._term(node, partial)
+        self._terms[self.memory.blocks[partial]] = term._replace(scale=term.scale * scale)
+
+    def accumulate_locally(self, node: Node, partial: Node, target: Node, scale: float = 1.0) -> None:
+        term, block = self._term(node, partial), self.memory.blocks[target]
+        if block.kind is None or self._local_sums.setdefault(block, node) is not node:
+            raise VerificationError(Rule.REDUCE_ONCE, node, f"adds to {target}, which is no state or has this gradient")
+        self._terms[block] = term._replace(scale=term.scale * scale)
+
+    def _complete_local_sums(self) -> None:
+        layout = self.setting.layout
+        for block, node in self._local_sums.items():
+            term = self._terms[block]
+            if self.setting.accumulation is Accumulation.LOCAL:  # A later backward averages what it doesn't scatter.
+                later = {REPLICATE, *[SHARD] * (layout.ways == 1)} - term.summed
+                term = Term(term.scale / layout.mesh.size(*later), frozenset(self._axes))
+            self._deliver(node, node, term)
+
     def _deliver(self, node: Node, target: Node, term: Term) -> None:
         block = self.memory.blocks[target]
         if block.kind is None:
             self._terms[block] = term
             return
-        ranks = self.setting.layout.world_size if term.summed or "replicate" in self.applied else 1
-        if ranks > 1 and not term.summed:
+        mesh = self.setting.layout.mesh
+        ranks = mesh.size(*self._axes, *term.summed)
+        if ranks != mesh.size(*term.summed):
             raise VerificationError(Rule.REDUCE_ONCE, node, "keeps a gradient that isn't summed over ranks")
         if not math.isclose(term.scale * ranks, 1):
             raise VerificationError(Rule.AVERAGE, node, f"scales a sum over {ranks} ranks by {term.scale:g} in all")
@@ -122,9 +150,9 @@ class Flow:
     def state(self, node: Node, kind: str, bucket: int) -> None:
         self._named[kind, bucket] = node
 
-    def grad_norm(self, node: Node, gradients: list[Node]) -> None:
+    def grad_norm(self, node: Node, gradients: list[Node], squares: Node | None = None) -> None:
         self._norm = node
-        if "bucket" in self.applied:
+        if Property.BUCKETED in self.given:
             counted: dict[int, Writes] = defaultdict(list)
             for gradient in gradients:
                 counted[self.memory.blocks[gradient].bucket].append((self.memory.span(gradient), node))
@@ -135,10 +163,10 @@ class Flow:
     def update(self, node: Node, master: Node, gradient: Node, moments: list[Node], norm: Node) -> None:
         if master.target is ops.parameter:
             return
-        for number, moment in enumerate(moments):
+        for spec, moment in zip(self.setting.optimizer_state, moments, strict=True):
             block = self.memory.blocks[moment]
-            if (block.kind or self._sources.get(block)) != f"moment{number}":
-                raise VerificationError(Rule.TYPES, node, f"has {moment} in the place of moment {number}")
+            if (block.kind or self._sources.get(block)) != spec.name:
+                raise VerificationError(Rule.TYPES, node, f"has {moment} in the place of {spec.name}")
         for buffer in (master, *moments):
             self._note_update(node, buffer)
 
@@ -169,14 +197,17 @@ class Flow:
 
     def finish(self, end: Node) -> None:
         buckets = self.setting.layout.buckets
+        self._complete_local_sums()
         for index, block in self._partials.items():
             what = f"the gradient of {buckets[index].label}"
             _require_once(self._writes["gradient", index], block.extent, Rule.REDUCE_ONCE, block.origin, what)
-        if "bucket" not in self.applied:
+        if Property.BUCKETED not in self.given:
             return
         for bucket in (bucket for bucket in buckets if bucket.trainable):
-            masters = ["master"] if ("master", bucket.index) in self._named else []
-            for kind in ("weight", *masters, *(f"moment{number}" for number in range(self.setting.moments))):
+            kinds = [kind for kind in ("weight", "master") if (kind, bucket.index) in self._named] or ["weight"]
+            if not (Property.SHARDED_WEIGHTS in self.given and self.setting.gathers_master(bucket.index)):
+                kinds.append("weight")
+            for kind in (*kinds, *(spec.name for spec in self.setting.optimizer_state)):
                 key, what = (kind, bucket.index), f"the new {kind} of {bucket.label}"
                 witness = self._named.get(key, self._norm or end)
                 _require_once(self._writes[key], (0, bucket.shard_numel), Rule.UPDATE_ONCE, witness, what)

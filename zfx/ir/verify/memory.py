@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from torch.fx import Node
 
 from zfx.ir import ops
-from zfx.ir.effects import base_of, written_by
-from zfx.ir.graph import phase_of, value_of
+from zfx.ir.effects import base_of, operands_at, written_by
+from zfx.ir.graph import bucket_of, operands, phase_of, value_of
+from zfx.ir.op_table import SPECS
 from zfx.ir.setting import Setting
 from zfx.ir.values import Form, Phase, Span
 from zfx.ir.verify.rules import Rule, VerificationError
@@ -77,21 +78,27 @@ class Memory:
         return block
 
     def _write(self, node: Node, operand: Node) -> Block:
-        block = self.blocks[node] = self._touch(node, operand, writes=True)
+        block = self._touch(node, operand, writes=True)
         if not block.complete:
             block.written.append(self.span(operand))
             block.complete = value_of(operand).form is not Form.SHARD
         return block
 
-    def _start(self, node: Node, source: Node, target: Node, scale: float = 1.0) -> None:
-        sent = self._read(node, source)
-        arrives = self._write(node, target)
-        # A reduction may use the partial sums as its work space.
-        sent.pending[node] = (self.span(source), node.target in ops.REDUCTIONS)
-        arrives.pending[node] = (self.span(target), True)
-        self._in_flight[node] = (sent, arrives)
-
-    all_gather = reduce_scatter = all_reduce = prefetch = offload = _start
+    def as_declared(self, node: Node, *args: object) -> None:
+        """Checks an op on buffers from its entry in the op table."""
+        spec = SPECS[node.target]
+        overwritten, changed = operands_at(node, spec.writes), operands_at(node, spec.changes)
+        # Until there are buckets, the update takes parameters and their gradients.
+        buffers = [source for source in node.all_input_nodes if bucket_of(source) is not None]
+        read = [(self._read(node, source), source) for source in buffers if source not in overwritten]
+        written = [(self._write(node, source), source) for source in buffers if source in (*overwritten, *changed)]
+        if spec.gives is not None and node.args[spec.gives] in buffers:
+            self.blocks[node] = self.blocks[operands(node)[spec.gives]]
+        if node.target in ops.ASYNCHRONOUS:
+            for writes, touched in enumerate((read, written)):
+                for block, source in touched:
+                    block.pending[node] = (self.span(source), bool(writes))
+            self._in_flight[node] = (*(block for block, _ in read + written), self.blocks[node])
 
     def compute(self, node: Node) -> None:
         """Checks any other node that has a buffer, or a view of one, among its inputs."""
@@ -155,33 +162,12 @@ class Memory:
         if name not in self._touch(node, buffer, writes=True).packed:
             raise VerificationError(Rule.WRITTEN, node, f"adds to the gradient of {name} before its pack")
 
-    def accumulate(self, node: Node, source: Node, target: Node, scale: float = 1.0) -> None:
-        self._read(node, source)
-        self._read(node, target)
-        self._write(node, target)
-
-    def cast(self, node: Node, source: Node, target: Node) -> None:
-        self._read(node, source)
-        self._write(node, target)
-
     def wait(self, node: Node, in_flight: Node) -> None:
         if in_flight not in self._in_flight:
             raise VerificationError(Rule.WAIT, node, f"waits for {in_flight}, which is complete already")
         for block in self._in_flight.pop(in_flight):
             block.pending.pop(in_flight, None)
             self.blocks[node] = block
-
-    def grad_norm(self, node: Node, gradients: list[Node]) -> None:
-        for gradient in gradients:
-            if gradient.target is not ops.gradient:
-                self._read(node, gradient)
-
-    def update(self, node: Node, master: Node, gradient: Node, moments: list[Node], norm: Node) -> None:
-        if master.target is not ops.parameter:
-            self._read(node, gradient)
-            for buffer in (*moments, master):
-                self._read(node, buffer)
-                self._write(node, buffer)
 
     def end_phase(self, phase: Phase) -> None:
         for flight, blocks in self._in_flight.items():

@@ -1,30 +1,31 @@
 """What each of zfx's ops takes and gives. Each method checks the op of its name, from types alone."""
 
-from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch.fx import Node
 
 from zfx.ir import ops
-from zfx.ir.graph import info
+from zfx.ir.graph import info, operands
 from zfx.ir.layout import Bucket, Slot
+from zfx.ir.mesh import SHARD
+from zfx.ir.pass_spec import Property
 from zfx.ir.setting import Setting
+from zfx.ir.state import MODEL_STATE
 from zfx.ir.values import Form, Role, Tier, Value
 from zfx.ir.verify.rules import Rule, VerificationError
 
 TOWARDS_DEVICE = {(Tier.NVME, Tier.CPU), (Tier.CPU, Tier.DEVICE)}
-STATE_ROLES = {"weight": Role.WEIGHT, "gradient": Role.GRADIENT, "master": Role.MASTER, "moment": Role.MOMENT}
 
 
-def _mismatch(node: Node, problem: str) -> VerificationError:
+def mismatch(node: Node, problem: str) -> VerificationError:
     return VerificationError(Rule.TYPES, node, problem)
 
 
-def _tensor(node: Node, operand: Any) -> Value:
+def tensor(node: Node, operand: Any) -> Value:
     result = info(operand).result if isinstance(operand, Node) else None
     if not isinstance(result, Value):
-        raise _mismatch(node, "must give a tensor" if operand is node else f"needs a tensor, not {operand}")
+        raise mismatch(node, "must give a tensor" if operand is node else f"needs a tensor, not {operand}")
     return result
 
 
@@ -32,52 +33,58 @@ def _buffer(node: Node, operand: Any, **expected: Any) -> Value:
     result = info(operand).result if isinstance(operand, Node) else None
     if not isinstance(result, Value) or result.bucket is None:
         if node.target in ops.COLLECTIVES:
-            problem = f"sends {operand}, which is no bucket's buffer and so may differ between ranks"
+            problem = f"sends {operand}, which is no bucket's buffer: give it None for a target"
             raise VerificationError(Rule.SAME_ORDER, node, problem)
-        raise _mismatch(node, f"needs a bucket's buffer, not {operand}")
+        raise mismatch(node, f"needs a bucket's buffer, not {operand}")
     for field, wanted in expected.items():
         if getattr(result, field) != wanted:
-            raise _mismatch(node, f"needs {operand} to have the {field} {wanted}, not {getattr(result, field)}")
+            raise mismatch(node, f"needs {operand} to have the {field} {wanted}, not {getattr(result, field)}")
     return result
 
 
 def _gives(node: Node, expected: Value) -> None:
     if info(node).result != expected:
-        raise _mismatch(node, f"is typed {info(node).result}, but gives {expected}")
+        raise mismatch(node, f"is typed {info(node).result}, but gives {expected}")
 
 
-def _constant(node: Node, value: Any, *kinds: type) -> None:
+def constant(node: Node, value: Any, *kinds: type) -> None:
     if isinstance(value, Node):
         raise VerificationError(Rule.SAME_ORDER, node, f"depends on {value}, which may differ between ranks")
     if type(value) not in kinds:
-        raise _mismatch(node, f"needs a constant {kinds[0].__name__}, not {value!r}")
+        raise mismatch(node, f"needs a constant {kinds[0].__name__}, not {value!r}")
+
+
+def _along_shards(node: Node) -> None:
+    if info(node).axes != (SHARD,):
+        raise mismatch(node, f"runs along {info(node).axes}, but buckets are split along {SHARD}")
 
 
 def _in_memory(node: Node, value: Value) -> None:
     if value.tier is Tier.NVME:
-        raise _mismatch(node, "works on disk, where there is only state to transfer")
+        raise mismatch(node, "works on disk, where there is only state to transfer")
 
 
 class Signatures:
-    def __init__(self, setting: Setting, applied: Collection[str]) -> None:
-        self.setting, self.applied = setting, applied
+    def __init__(self, setting: Setting, given: Property) -> None:
+        self.setting, self.given = setting, given
+        self.moments = {spec.name: spec for spec in setting.optimizer_state}
         self.states: dict[tuple[str, int], Value] = {}
 
     def _bucket(self, node: Node, index: Any) -> Bucket:
-        _constant(node, index, int)
+        constant(node, index, int)
         if not 0 <= index < len(self.setting.layout.buckets):
-            raise _mismatch(node, f"names the bucket {index}, which the layout lacks")
+            raise mismatch(node, f"names the bucket {index}, which the layout lacks")
         return self.setting.layout.buckets[index]
 
     def _place(self, node: Node, name: Any) -> tuple[Bucket, Slot]:
         if name not in self.setting.layout.places:
-            raise _mismatch(node, f"names {name!r}, which is no parameter")
+            raise mismatch(node, f"names {name!r}, which is no parameter")
         return self.setting.layout.places[name]
 
     def _is_like_parameter(self, node: Node, operand: Node, name: str) -> None:
-        (bucket, slot), value = self._place(node, name), _tensor(node, operand)
+        (bucket, slot), value = self._place(node, name), tensor(node, operand)
         if value.shape != slot.shape or value.dtype != bucket.dtype or value.bucket is not None:
-            raise _mismatch(node, f"has {value} for {name}, which is {Value(slot.shape, bucket.dtype)}")
+            raise mismatch(node, f"has {value} for {name}, which is {Value(slot.shape, bucket.dtype)}")
 
     def _new_buffer(self, node: Node, bucket: Bucket) -> Value:
         value = _buffer(node, node, bucket=bucket.index)
@@ -87,7 +94,7 @@ class Signatures:
         else:
             fits = value.span is None and value.shape == (bucket.whole_numel,)
         if not fits:
-            raise _mismatch(node, f"is {value} over {value.span}, which doesn't fit the bucket {bucket.label}")
+            raise mismatch(node, f"is {value} over {value.span}, which doesn't fit the bucket {bucket.label}")
         return value
 
     # The trace.
@@ -96,52 +103,56 @@ class Signatures:
         self._is_like_parameter(node, node, name)
 
     def output_gradient(self, node: Node, value: Node, output: int) -> None:
-        _constant(node, output, int)
-        _tensor(node, value)
-        if "prune" in self.applied and output != self.setting.probe:
-            raise _mismatch(node, f"hands over the gradient of output {output}, which nobody asked for")
+        constant(node, output, int)
+        tensor(node, value)
+        if Property.PRUNED in self.given and output != self.setting.probe:
+            raise mismatch(node, f"hands over the gradient of output {output}, which nobody asked for")
 
     def reached(self, node: Node, value: Node, outputs: list[int]) -> None:
-        _tensor(node, value)
-        if "prune" in self.applied:
-            raise _mismatch(node, "is left after prune, when it is known which outputs get a gradient")
+        tensor(node, value)
+        if Property.PRUNED in self.given:
+            raise mismatch(node, "is left after prune, when it is known which outputs get a gradient")
 
     def gradient(self, node: Node, value: Node, name: str) -> None:
         self._is_like_parameter(node, value, name)
-        if "bucket" in self.applied and self.setting.owns(self._place(node, name)[0]):
+        if Property.BUCKETED in self.given and self.setting.owns(self._place(node, name)[0]):
             raise VerificationError(Rule.REDUCE_ONCE, node, f"leaves the gradient of {name} out of its bucket")
 
     # Buffers.
 
     def state(self, node: Node, kind: str, index: int) -> None:
         bucket = self._bucket(node, index)
-        value, role = self._new_buffer(node, bucket), STATE_ROLES.get(str(kind).rstrip("0123456789"))
+        value, role = self._new_buffer(node, bucket), Role.MOMENT if kind in self.moments else MODEL_STATE.get(kind)
         if role is not value.role or value.form is Form.PARTIAL or value.span not in (None, (0, bucket.shard_numel)):
-            raise _mismatch(node, f"types the state {kind!r} as {value}")
+            raise mismatch(node, f"types the state {kind!r} as {value}")
         if value.form is not Form.SHARD and self._is_sharded(value.role, index):
             problem = f"keeps the {kind} of {bucket.label} whole at stage {self.setting.strategy.stage}"
             raise VerificationError(Rule.SHARDED, node, problem)
-        if "precision" in self.applied or role is Role.WEIGHT:
-            _buffer(node, node, dtype=self._state_dtype(value.role, bucket))
-        if "offload" in self.applied and role is not Role.GRADIENT:
+        if Property.TYPED in self.given or role is Role.WEIGHT:
+            _buffer(node, node, dtype=self._state_dtype(kind, bucket))
+        if Property.OFFLOADED in self.given and role is not Role.GRADIENT:
             home = self.setting.weight_tier if role is Role.WEIGHT else self.setting.optimizer_tier
             _buffer(node, node, tier=home(index))
         settled = value.but(in_flight=False) if value.in_flight else value
         if self.states.setdefault((kind, index), settled) != settled:
-            raise _mismatch(node, f"is {value}, but the same state is {self.states[kind, index]} elsewhere")
+            raise mismatch(node, f"is {value}, but the same state is {self.states[kind, index]} elsewhere")
 
     def _is_sharded(self, role: Role, bucket: int) -> bool:
         strategy = self.setting.strategy
         if role is Role.WEIGHT:
-            return "shard_weights" in self.applied and self.setting.shards_weights(bucket)
+            return Property.SHARDED_WEIGHTS in self.given and self.setting.shards_weights(bucket)
         if role is Role.GRADIENT:
-            return "shard_gradients" in self.applied and (strategy.stage >= 2 or bucket in strategy.offloaded_optimizer)
-        return "shard_optimizer" in self.applied
+            return Property.SHARDED_GRADIENTS in self.given and (
+                strategy.stage >= 2 or bucket in strategy.offloaded_optimizer
+            )
+        return Property.SHARDED_OPTIMIZER in self.given
 
-    def _state_dtype(self, role: Role, bucket: Bucket) -> torch.dtype:
-        if role is Role.GRADIENT:
+    def _state_dtype(self, kind: str, bucket: Bucket) -> torch.dtype:
+        if kind in self.moments:
+            return self.moments[kind].dtype or bucket.master_dtype
+        if kind == "gradient":
             return self.setting.options.gradient_dtype(bucket.master_dtype)
-        return bucket.dtype if role is Role.WEIGHT else bucket.master_dtype
+        return bucket.dtype if kind == "weight" else bucket.master_dtype
 
     def allocate(self, node: Node, index: int) -> None:
         _in_memory(node, self._new_buffer(node, self._bucket(node, index)))
@@ -151,13 +162,13 @@ class Signatures:
 
     def piece(self, node: Node, buffer: Node, start: int, stop: int) -> None:
         value = _buffer(node, buffer)
-        _constant(node, start, int)
-        _constant(node, stop, int)
+        constant(node, start, int)
+        constant(node, stop, int)
         low, high = value.span or (0, self._bucket(node, value.bucket).shard_numel)
         if not low <= start < stop <= high:
-            raise _mismatch(node, f"takes elements {start} to {stop} of {buffer}, which holds {low} to {high}")
+            raise mismatch(node, f"takes elements {start} to {stop} of {buffer}, which holds {low} to {high}")
         if value.form is Form.PARTIAL and self.setting.layout.world_size > 1:
-            raise _mismatch(node, f"takes a shard of {buffer}, which is only this rank's term of a sum")
+            raise mismatch(node, f"takes a shard of {buffer}, which is only this rank's term of a sum")
         _gives(node, value.sliced(start, stop))
 
     def unpack(self, node: Node, buffer: Node, name: str) -> None:
@@ -175,15 +186,25 @@ class Signatures:
 
     def pack_rows(self, node: Node, value: Node, buffer: Node, name: str, rows: Node) -> None:
         self.pack(node, None, buffer, name)
-        added, shape = _tensor(node, value), self._place(node, name)[1].shape
-        if not shape or added.shape != (*_tensor(node, rows).shape, *shape[1:]):
-            raise _mismatch(node, f"has {added} for the rows {_tensor(node, rows)} of {name}")
+        added, shape = tensor(node, value), self._place(node, name)[1].shape
+        if not shape or added.shape != (*tensor(node, rows).shape, *shape[1:]):
+            raise mismatch(node, f"has {added} for the rows {tensor(node, rows)} of {name}")
 
     def accumulate(self, node: Node, source: Node, target: Node, scale: float = 1.0) -> None:
         term = _buffer(node, source, role=Role.GRADIENT)
         _in_memory(node, term)
-        _constant(node, scale, float, int)
+        constant(node, scale, float, int)
         _gives(node, _buffer(node, target, role=Role.GRADIENT, bucket=term.bucket, span=term.span, tier=term.tier))
+
+    def accumulate_locally(self, node: Node, partial: Node, target: Node, scale: float = 1.0) -> None:
+        term = _buffer(node, partial, role=Role.GRADIENT, tier=Tier.DEVICE)
+        constant(node, scale, float, int)
+        total = _buffer(node, target, role=Role.GRADIENT, bucket=term.bucket, span=term.span, tier=Tier.DEVICE)
+        _gives(node, total.but(placements=term.placements))
+
+    def rescale(self, node: Node, partial: Node, scale: float) -> None:
+        constant(node, scale, float, int)
+        _gives(node, _buffer(node, partial, role=Role.GRADIENT, form=Form.PARTIAL, tier=Tier.DEVICE))
 
     def cast(self, node: Node, source: Node, target: Node) -> None:
         master = _buffer(node, source, role=Role.MASTER)
@@ -194,18 +215,25 @@ class Signatures:
 
     def all_gather(self, node: Node, shard: Node, target: Node) -> None:
         whole = _buffer(node, target, role=Role.WEIGHT, form=Form.WHOLE, tier=Tier.DEVICE)
-        same = {"role": Role.WEIGHT, "bucket": whole.bucket, "dtype": whole.dtype, "tier": Tier.DEVICE}
-        _buffer(node, shard, **same, form=Form.SHARD, span=(0, self._bucket(node, whole.bucket).shard_numel))
+        same = {} if _buffer(node, shard).role is Role.MASTER else {"role": Role.WEIGHT, "dtype": whole.dtype}
+        span = (0, self._bucket(node, whole.bucket).shard_numel)
+        _buffer(node, shard, **same, bucket=whole.bucket, tier=Tier.DEVICE, form=Form.SHARD, span=span)
+        _along_shards(node)
         _gives(node, whole.but(in_flight=True))
 
     def _reduction(self, node: Node, partial: Node, target: Node, scale: float, form: Form) -> None:
-        index = _buffer(node, partial, role=Role.GRADIENT, form=Form.PARTIAL, tier=Tier.DEVICE).bucket
-        span = (0, self._bucket(node, index).shard_numel) if form is Form.SHARD else None
-        total = _buffer(node, target, role=Role.GRADIENT, form=form, tier=Tier.DEVICE, bucket=index, span=span)
-        _constant(node, scale, float, int)
-        _gives(node, total.but(in_flight=True))
+        term, axes = _buffer(node, partial, role=Role.GRADIENT, tier=Tier.DEVICE), info(node).axes
+        for axis in (axis for axis in axes if term.placements.on(axis) is not Form.PARTIAL):
+            raise mismatch(node, f"needs {partial} to have the form partial on {axis}, not {term.placements.on(axis)}")
+        placements = term.placements.but(form, *axes)
+        span = (0, self._bucket(node, term.bucket).shard_numel) if placements.sharded else None
+        same = {"bucket": term.bucket, "form": placements.on(SHARD), "span": span}
+        total = _buffer(node, target, role=Role.GRADIENT, tier=Tier.DEVICE, **same)
+        constant(node, scale, float, int)
+        _gives(node, total.but(in_flight=True, placements=placements))
 
     def reduce_scatter(self, node: Node, partial: Node, target: Node, scale: float = 1.0) -> None:
+        _along_shards(node)
         self._reduction(node, partial, target, scale, Form.SHARD)
 
     def all_reduce(self, node: Node, partial: Node, target: Node, scale: float = 1.0) -> None:
@@ -217,7 +245,7 @@ class Signatures:
         arrives = _buffer(node, target, **same)
         if (sent.tier, arrives.tier)[::direction] not in TOWARDS_DEVICE:
             way = "towards" if direction > 0 else "away from"
-            raise _mismatch(node, f"copies from {sent.tier} to {arrives.tier}, which isn't one tier {way} the device")
+            raise mismatch(node, f"copies from {sent.tier} to {arrives.tier}, which isn't one tier {way} the device")
         _gives(node, arrives.but(in_flight=True))
 
     def prefetch(self, node: Node, source: Node, target: Node) -> None:
@@ -234,30 +262,41 @@ class Signatures:
 
     # The update.
 
-    def grad_norm(self, node: Node, gradients: list[Node]) -> None:
+    def grad_norm(self, node: Node, gradients: list[Node], squares: Node | None = None) -> None:
+        self.squared_norm(node, gradients)
+        if Property.BUCKETED in self.given:
+            flight = operands(squares)[0] if squares and squares.target is ops.wait else None
+            is_summed = flight is not None and flight.target is ops.all_reduce and info(flight).axes == (SHARD,)
+            own = operands(flight)[0] if flight is not None and is_summed else squares
+            if own is None or own.target is not ops.squared_norm or list(own.args[0]) != list(gradients):
+                raise mismatch(node, f"needs the squared_norm of the same gradients, not {own}")
+            if is_summed != (Property.SHARDED_OPTIMIZER in self.given):
+                raise mismatch(node, f"needs {own} {'as it is' if is_summed else 'summed over the shards'}")
+
+    def squared_norm(self, node: Node, gradients: list[Node]) -> None:
         for gradient in gradients:
             if gradient.target is not ops.gradient:
                 self._is_summed_gradient(node, gradient)
 
     def _is_summed_gradient(self, node: Node, gradient: Node, **expected: Any) -> None:
-        form = Form.SHARD if "shard_optimizer" in self.applied else _buffer(node, gradient).form
+        form = Form.SHARD if Property.SHARDED_OPTIMIZER in self.given else _buffer(node, gradient).form
         _buffer(node, gradient, role=Role.GRADIENT, form=form, **expected)
 
     def update(self, node: Node, master: Node, gradient: Node, moments: list[Node], norm: Node) -> None:
         if getattr(norm, "target", None) is not ops.grad_norm:
-            raise _mismatch(node, f"needs the grad_norm, not {norm}")
+            raise mismatch(node, f"needs the grad_norm, not {norm}")
         if getattr(master, "target", None) is ops.parameter:
             if getattr(gradient, "target", None) is not ops.gradient or gradient.args[1] != master.args[0]:
-                raise _mismatch(node, f"needs the gradient of {master.args[0]}, not {gradient}")
+                raise mismatch(node, f"needs the gradient of {master.args[0]}, not {gradient}")
             return
         value = _buffer(node, master)
         _in_memory(node, value)
-        if value.role not in (Role.MASTER, Role.WEIGHT) or len(moments) != self.setting.moments:
-            raise _mismatch(node, f"needs a master or a weight and {self.setting.moments} moments")
-        if "precision" in self.applied:
+        if value.role not in (Role.MASTER, Role.WEIGHT) or len(moments) != len(self.moments):
+            raise mismatch(node, f"needs a master or a weight and {len(self.moments)} moments")
+        if Property.TYPED in self.given:
             _buffer(node, master, dtype=self._bucket(node, value.bucket).master_dtype)
         same = {"bucket": value.bucket, "span": value.span, "tier": value.tier}
         self._is_summed_gradient(node, gradient, **same)
         for moment in moments:
-            _buffer(node, moment, role=Role.MOMENT, dtype=value.dtype, **same)
+            _buffer(node, moment, role=Role.MOMENT, **same)
         _gives(node, value)

@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 from zfx.ir import ops
 from zfx.ir.cost import SMALLEST_KEPT_GRADIENT, gather_scratch, reduce_scratch
 from zfx.ir.effects import Aliases
-from zfx.ir.graph import info, operands, tensors_in, value_of
+from zfx.ir.graph import bucket_of, info, operands, tensors_in, value_of
 from zfx.ir.setting import Setting
 from zfx.ir.skeleton import StateTypes, declared_state
 from zfx.ir.values import Role, Tier, Value
@@ -86,7 +86,7 @@ def _state_types(graph: Graph, setting: Setting) -> StateTypes:
     """A frozen bucket that the step never reads is held all the same."""
     types = declared_state(graph)
     for bucket in setting.layout.buckets:
-        if ("weight", bucket.index) not in types:
+        if ("weight", bucket.index) not in types and not setting.gathers_master(bucket.index):
             numel = bucket.shard_numel if setting.shards_weights(bucket.index) else bucket.whole_numel
             types["weight", bucket.index] = Value(
                 (numel,), bucket.dtype, Role.WEIGHT, tier=setting.weight_tier(bucket.index)
@@ -98,14 +98,10 @@ def _scratch_bytes(instructions: list[Instruction], setting: Setting) -> int:
     """Each of the two communicating streams keeps the largest work space that it has needed."""
     largest = {gather_scratch: 0, reduce_scratch: 0}
     for node in (instruction.node for instruction in instructions):
-        if node is not None and node.target in ops.COLLECTIVES:
-            source, scratch = (
-                value_of(node.args[0]),
-                gather_scratch if node.target is ops.all_gather else reduce_scratch,
-            )
-            assert source.bucket is not None
-            numel = scratch(setting.layout.buckets[source.bucket], setting.cost.native_collectives)
-            largest[scratch] = max(largest[scratch], numel * source.dtype.itemsize)
+        if node is not None and node.target in (ops.all_gather, ops.reduce_scatter) and bucket_of(node) is not None:
+            whole, scratch = (node, gather_scratch) if node.target is ops.all_gather else (node.args[0], reduce_scratch)
+            numel = scratch(setting.layout.buckets[bucket_of(node) or 0], setting.cost.native_collectives)
+            largest[scratch] = max(largest[scratch], numel * value_of(whole).dtype.itemsize)
     return sum(largest.values())
 
 

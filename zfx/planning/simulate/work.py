@@ -10,79 +10,68 @@ from torch.fx import Node
 from zfx import torch_private
 from zfx.ir import ops
 from zfx.ir.cost import CostModel, gather_scratch
-from zfx.ir.effects import is_view
-from zfx.ir.graph import info, operands, tensors_in, value_of
+from zfx.ir.effects import is_view, operands_at
+from zfx.ir.graph import bucket_of, info, operands, tensors_in, value_of
+from zfx.ir.op_table import SPECS, Cost, Kind, OpSpec
 from zfx.ir.setting import Setting
 from zfx.ir.values import Tier, Value
 from zfx.lowering.schedule import fused_cast, fused_pack
 
 aten = torch.ops.aten
 LEFT_FACTOR: dict[Any, int] = {aten.mm.default: 0, aten.bmm.default: 0, aten.addmm.default: 1, aten.baddbmm.default: 1}
-HANDED_OVER = (ops.parameter, ops.size, ops.tangent, ops.results, ops.gradient, ops.input_gradient, ops.random_state)
-FREE = frozenset((*HANDED_OVER, ops.output_gradient, ops.reached, ops.unpack, ops.wait))
 
 
 def bytes_moved(node: Node, setting: Setting) -> int:
     """What a rank sends for a collective, or copies for a transfer."""
-    source, target = map(value_of, operands(node)[:2])
-    if node.target in ops.TRANSFERS:
+    source, target = value_of(node.args[0]), value_of(node)
+    ranks = setting.layout.mesh.size(*info(node).axes)
+    if node.target in ops.TRANSFERS or (node.target is ops.send_receive and ranks > 1):
         return target.nbytes
-    whole, ranks = target if node.target is ops.all_gather else source, setting.layout.world_size
+    whole = target if node.target is ops.all_gather else source
     return (2 if node.target is ops.all_reduce else 1) * whole.nbytes * (ranks - 1) // ranks
 
 
 def seconds_of(node: Node, setting: Setting) -> float:
-    cost, target = setting.cost, node.target
-    if target not in ops.ALL or target in (ops.zeros, ops.replay, ops.opaque):
+    cost, spec = setting.cost, SPECS.get(node.target)
+    if spec is None or spec.cost is Cost.ROOFLINE:
         return _compute_seconds(node, cost)
-    if target in FREE:
+    if spec.cost is Cost.FREE or (node.target is ops.pack and node.args[0] and fused_pack(operands(node)[0]) is node):
         return 0.0
-    if target in ops.COLLECTIVES:
+    if spec.kind is Kind.COLLECTIVE:
         return _collective_seconds(node, setting)
-    if target in ops.TRANSFERS:
+    if spec.kind is Kind.TRANSFER:
         on_disk = Tier.NVME in (value_of(node.args[0]).tier, value_of(node).tier)
         bandwidth = cost.disk_bandwidth if on_disk else cost.host_link_bandwidth
         return cost.launch_seconds + bytes_moved(node, setting) / bandwidth
-    if target is ops.grad_norm:
-        # Each reduction has left its squared norm behind.
-        return cost.launch_seconds + (_latency(setting) if setting.layout.ways > 1 else 0.0)
-    if target is ops.fused:
-        return _memory_seconds(node, cost)  # Matmuls stay outside segments.
-    if target is ops.pack_rows:
-        return cost.launch_seconds + 3 * value_of(node.args[0]).nbytes / cost.memory_bandwidth
-    if target is ops.pack:
-        gradient = operands(node)[0]
-        if gradient is None:
-            return cost.launch_seconds
-        copied = 2 * value_of(gradient).nbytes
-        return 0.0 if fused_pack(gradient) is node else cost.launch_seconds + copied / cost.memory_bandwidth
-    bandwidth = cost.memory_bandwidth if value_of(node).tier is Tier.DEVICE else cost.host_memory_bandwidth
-    return cost.launch_seconds + _state_traffic(node) / bandwidth
-
-
-def _latency(setting: Setting) -> float:
-    return setting.cost.link_latency * math.ceil(math.log2(setting.layout.world_size))
+    on_host = bucket_of(node) is not None and value_of(node).tier is not Tier.DEVICE
+    return cost.launch_seconds + _touched(node, spec) / (
+        cost.host_memory_bandwidth if on_host else cost.memory_bandwidth
+    )
 
 
 def _collective_seconds(node: Node, setting: Setting) -> float:
-    cost = setting.cost
-    source, target = map(value_of, operands(node)[:2])
-    assert target.bucket is not None
-    packed = gather_scratch(setting.layout.buckets[target.bucket], cost.native_collectives) * source.dtype.itemsize
-    local = 2 * packed + 2 * min(source.numel, target.numel) * target.dtype.itemsize
-    on_wire = bytes_moved(node, setting) / cost.link_bandwidth
-    return cost.launch_seconds + _latency(setting) + on_wire + local / cost.memory_bandwidth
+    cost, source, target = setting.cost, value_of(node.args[0]), value_of(node)
+    local = 2 * min(source.numel, target.numel) * target.dtype.itemsize
+    if target.bucket is not None and source.numel != target.numel:
+        wire = target if node.target is ops.all_gather else source
+        local += (
+            2 * gather_scratch(setting.layout.buckets[target.bucket], cost.native_collectives) * wire.dtype.itemsize
+        )
+    latency = cost.link_latency * math.ceil(math.log2(setting.layout.mesh.size(*info(node).axes)))
+    return (
+        cost.launch_seconds + latency + bytes_moved(node, setting) / cost.link_bandwidth + local / cost.memory_bandwidth
+    )
 
 
-def _state_traffic(node: Node) -> int:
-    """Bytes that an update, cast or accumulation reads and writes."""
-    if node.target is not ops.update:
-        source, target = map(value_of, operands(node)[:2])
-        return source.nbytes + target.nbytes * (2 if node.target is ops.accumulate else 1)
-    master, gradient, moments, _ = operands(node)
-    cast = fused_cast(node)
-    changed = sum(value_of(buffer).nbytes for buffer in (master, *moments))
-    return 2 * changed + value_of(gradient).nbytes + (value_of(cast).nbytes if cast else 0)
+def _touched(node: Node, spec: OpSpec) -> int:
+    """The bytes that an op on buffers reads and writes."""
+    if spec.cost is Cost.LAUNCH or node.args[0] is None:
+        return 0
+    if spec.cost is Cost.SCATTER:
+        return (2 + len(spec.changes)) * value_of(node.args[0]).nbytes
+    cast = fused_cast(node) if node.target is ops.update else None
+    touched = (*node.all_input_nodes, *operands_at(node, spec.changes), *([cast] if cast else []))
+    return sum(value.nbytes for each in touched for value in tensors_in(info(each).result))
 
 
 def _compute_seconds(node: Node, cost: CostModel) -> float:

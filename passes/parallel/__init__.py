@@ -1,0 +1,1 @@
+"""Passes that split a step along further mesh axes."""

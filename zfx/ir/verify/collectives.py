@@ -1,0 +1,59 @@
+"""The axes of collectives, and the collectives that take an ordinary tensor."""
+
+from torch.fx import Node
+
+from zfx.ir import ops
+from zfx.ir.effects import base_of, written_by
+from zfx.ir.graph import info, operands, phase_of, value_of
+from zfx.ir.setting import Setting
+from zfx.ir.values import Form, Value
+from zfx.ir.verify.rules import Rule, VerificationError
+from zfx.ir.verify.signatures import constant, mismatch, tensor
+
+# The placement that each gives, and the power of the number of ranks by which dimension 0 grows.
+GIVES = {ops.all_gather: (Form.WHOLE, 1), ops.reduce_scatter: (Form.SHARD, -1), ops.all_reduce: (Form.WHOLE, 0)}
+
+
+def check_axes(node: Node, setting: Setting) -> None:
+    known, axes = [axis for axis, _ in setting.layout.mesh.shape], info(node).axes
+    if not axes or list(axes) != [axis for axis in known if axis in axes]:
+        raise mismatch(node, f"runs along {axes}, but needs some of the axes {known}, in that order")
+
+
+def check_tensor_collective(node: Node, setting: Setting) -> None:
+    source, axes = operands(node)[0], info(node).axes
+    sent, ranks = tensor(node, source), setting.layout.mesh.size(*axes)
+    for number in node.args[1:]:
+        constant(node, number, int, float, type(None))
+    splits = node.target in (ops.reduce_scatter, ops.all_to_all)
+    if (splits or node.target is ops.all_gather) and (not sent.shape or (splits and sent.shape[0] % ranks)):
+        raise mismatch(node, f"can't split or join {sent} along dimension 0 over {ranks} ranks")
+    form, power = GIVES.get(node.target, (None, 0))  # type: ignore[call-overload]
+    shape = (round(sent.shape[0] * ranks**power), *sent.shape[1:]) if power else sent.shape
+    found = tensor(node, node)
+    if (found.shape, found.dtype, found.in_flight) != (shape, sent.dtype, True):
+        raise mismatch(node, f"is typed {found}, but gives {Value(shape, sent.dtype, in_flight=True)}")
+    if form is not None and any(found.placements.on(axis) is not form for axis in axes):
+        raise mismatch(node, f"is typed {found}, but gives a {form} on {', '.join(axes)}")
+    _check_flight(node, source)
+
+
+def _check_flight(node: Node, source: Node) -> None:
+    if not node.users:
+        raise VerificationError(Rule.WAIT, node, f"is still in flight at the end of {phase_of(node)}")
+    wait = next((user for user in node.users if user.target is ops.wait and phase_of(user) is phase_of(node)), None)
+    for user in (user for user in node.users if user is not wait):
+        raise VerificationError(Rule.WAIT, user, f"uses {node} itself, and not what its one wait in that phase gives")
+    assert wait is not None
+    if info(wait).result != value_of(node).but(in_flight=False):
+        raise mismatch(wait, f"is typed {info(wait).result}, but waits for {value_of(node)}")
+    between = node.next
+    while between is not wait and between.op != "output":
+        changed = operands(between)[:1] if between.target is ops.discard else written_by(between)
+        if _root(source) in map(_root, changed):
+            raise VerificationError(Rule.WAIT, between, f"changes {source} while {node} is in flight")
+        between = between.next
+
+
+def _root(node: Node) -> Node:
+    return node if (base := base_of(node)) is None else _root(base)
