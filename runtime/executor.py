@@ -23,6 +23,7 @@ from zfx.runtime.comm.rank_sync import digest
 from zfx.runtime.comm.requests import Kind, Request, slots_digest
 from zfx.runtime.device.cpu_ops import CPU_OPS
 from zfx.runtime.fusion import run_segment
+from zfx.runtime.loops import bodies_on
 from zfx.runtime.memory.buffers import Buffer
 from zfx.runtime.model_store import ModelStore
 from zfx.runtime.operations import Operations, describe
@@ -196,7 +197,7 @@ class Program:
         names: dict[str, Any] = self.code.constants | {str(name): each for name, each in store.device.streams.items()}
         names |= {"await_weights": store.await_weights, "fused": run_segment}
         names |= {"zeros": lambda shape, dtype: torch.zeros(shape, dtype=dtype, device=device)}
-        names |= {"random_state": random_state, "replay": replay}
+        names |= {"random_state": random_state, "replay": replay} | bodies_on(device)
         for name, node in self.code.views.items():
             if node.target in (ops.unpack, ops.pack, ops.pack_rows):
                 buffer, parameter = operands(node)[:2] if node.target is ops.unpack else operands(node)[1:3]

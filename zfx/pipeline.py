@@ -14,6 +14,7 @@ from zfx.ir.verify import infer_types, verify
 from zfx.passes.compute.cross_entropy import cross_entropy
 from zfx.passes.compute.decompose import decompose
 from zfx.passes.compute.fuse import fuse
+from zfx.passes.compute.fuse_loops import fuse_loops
 from zfx.passes.compute.prune import prune
 from zfx.passes.compute.scatter_rows import scatter_rows
 from zfx.passes.compute.simplify import simplify
@@ -21,6 +22,7 @@ from zfx.passes.memory.offload import offload
 from zfx.passes.memory.recompute import recompute
 from zfx.passes.memory.recompute_elementwise import recompute_elementwise
 from zfx.passes.memory.rematerialize import rematerialize
+from zfx.passes.memory.tile_head import tile_head
 from zfx.passes.overlap.late_waits import late_waits
 from zfx.passes.overlap.prefetch import prefetch
 from zfx.passes.parallel.hybrid import hybrid
@@ -41,6 +43,7 @@ def built_in_passes(setting: Setting) -> dict[str, Pass]:
     table: list[tuple[Pass, bool]] = [
         (simplify, True),
         (decompose, setting.options.fuse),
+        (tile_head, True),
         (cross_entropy, setting.options.fuse),
         (rematerialize, True),
         (recompute, strategy.recompute > 0),
@@ -59,6 +62,7 @@ def built_in_passes(setting: Setting) -> dict[str, Pass]:
         (no_sync, setting.accumulation is not Accumulation.SYNCED),
         (late_waits, True),
         (fuse, setting.options.fuse),
+        (fuse_loops, setting.options.fuse),
     ]
     return {rewrite.__name__: rewrite for rewrite, applies in table if applies}
 

@@ -132,7 +132,7 @@ class Absent:
         raise AttributeError(self._name)
 
 
-def set_memory(wrapper: torch.Tensor, storage: torch.UntypedStorage, offset: Any) -> None:
+def set_memory(wrapper: torch.Tensor, storage: torch.UntypedStorage, offset: Any, like: Any = None) -> None:
     """Gives a wrapper subclass memory that C++ can read. Neither the subclass nor autograd notices."""
     with (
         without_torch_function(),
@@ -141,7 +141,8 @@ def set_memory(wrapper: torch.Tensor, storage: torch.UntypedStorage, offset: Any
         outside_transforms(),
         torch._C._ExcludeDispatchKeyGuard(VERSION_COUNTING),
     ):
-        torch.Tensor.set_(wrapper, storage, offset, wrapper.shape, wrapper.stride())
+        like = wrapper if like is None else like
+        torch.Tensor.set_(wrapper, storage, offset, like.shape, like.stride())
 
 
 def make_subclass(cls: Any, data: torch.Tensor) -> Any:

@@ -20,6 +20,7 @@ aten = torch.ops.aten
 
 @declare(gives=Property.PRUNED)
 def prune(graph: Graph, setting: Setting) -> Graph:
+    _choose(graph, setting)
     _cut_at_outputs(graph, setting)
     zero = _zero_nodes(graph, setting.tangents) if setting.tangents is not None else set()
     wanted = setting.gradients if setting.probe is None else frozenset()
@@ -41,6 +42,13 @@ def prune(graph: Graph, setting: Setting) -> Graph:
     for mark in find(graph, ops.reached):
         substitute(mark, operands(mark)[0])
     return remove_dead_code(graph)
+
+
+def _choose(graph: Graph, setting: Setting) -> None:
+    for node in find(graph, ops.either):
+        usual, general, outputs = operands(node)
+        touched = {*(outputs if setting.tangents is None else setting.tangents), *setting.settled, setting.probe}
+        substitute(node, usual if touched.isdisjoint(outputs) else general)
 
 
 def _cut_at_outputs(graph: Graph, setting: Setting) -> None:

@@ -102,3 +102,16 @@ WIDENED: dict[Any, Callable[..., Any]] = {
     ATTENTION_BACKWARD: attention_backward,
 }
 """What stands in for an op, and for its variant with `out`."""
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor, beta: int) -> None:
+    """`total` is in fp32, and is overwritten if `beta` is 0. A product in fp16 could overflow, so that is widened."""
+    widens = left.dtype is torch.float16 or left.dtype in widened_dtypes()
+    for columns in _tiles(right.shape[1], TILE):
+        factor = right[:, columns].float() if widens else right[:, columns]
+        for rows in _tiles(len(left), TILE):
+            block = total[rows, columns]
+            if widens:
+                block.addmm_(left[rows].float(), factor, beta=beta)
+            else:
+                (block.add_ if beta else block.copy_)(left[rows] @ factor)

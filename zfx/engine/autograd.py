@@ -156,6 +156,7 @@ class Nodes:
         # The program frees each activation after its last use, unless the graph is retained.
         step.maybe_clear_saved_tensors()
         sweep.tangents = {i: t for i, t in zip(step.positions, arrived, strict=True) if t is not None}
+        call.note_gradients(sweep.tangents)
         gradients = call.backward(sweep, wanted)
         return [*map(gradients.get, (*range(call.inputs), *call.borrowed)), *[None] * (len(wanted) + 1)]
 

@@ -129,6 +129,8 @@ class Call:
     def forward(self, inputs: Any) -> tuple[list[Any], list[Any]]:
         values = [*inputs, *self.sizes.values(), *self.compiled.trace.held]
         results = self._run(self.compiled.forward, Phase.FORWARD, values, {})
+        habits = self.call_scope.engine.budget.habits
+        self.note_gradients = habits.watch(self.compiled.trace, self.compiled.forward.graph, results[0])
         self.generations = [state.generation for state in self.compiled.store.states]
         return results
 

@@ -17,6 +17,7 @@ from torch.fx import Graph
 
 from zfx import torch_private
 from zfx.capture.trace import Trace
+from zfx.engine.habits import Habits
 from zfx.ir.setting import Setting, Strategy
 from zfx.ir.skeleton import skeleton
 from zfx.ir.values import Role, Tier
@@ -66,6 +67,7 @@ def _usable_memory(world: World) -> float | None:
 class Budget:
     def __init__(self, engine: "Engine") -> None:
         self.engine = engine
+        self.habits = Habits()
         self.notes: list[str] = []
         """What was chosen and why, for the report."""
         self._limit = engine.options.memory_budget
@@ -97,7 +99,8 @@ class Budget:
 
     def strategy_for(self, trace: Trace, sizes: dict[str, int]) -> Strategy:
         known = [strategy for largest, strategy in self._fitting.get(trace, ()) if _within(sizes, largest)]
-        return min(known, key=lambda strategy: strategy.recompute, default=self._placement())
+        strategy = min(known, key=lambda strategy: strategy.recompute, default=self._placement())
+        return strategy if self._limit else replace(strategy, logits=self.habits.logits_for(trace))
 
     def _placement(self) -> Strategy:
         return replace(self.engine.setting.strategy, recompute=0.0)

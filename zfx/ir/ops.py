@@ -210,6 +210,21 @@ def fused(segment: Any, *inputs: Any) -> Any:
     """A run of compute nodes that Inductor compiles. Gives a tuple of new tensors."""
 
 
+@op(cost=Cost.ROOFLINE, removable=True)
+def loop(body: Any, skipped: Any, *inputs: Any) -> Any:
+    """Runs a `zfx.ir.loop.Loop` tile by tile, and gives a tuple of new tensors. Rows in `skipped` give zeros."""
+
+
+@op(phase=FORWARD)
+def deferred(body: Any, *inputs: Any) -> Any:
+    """An output that `body` computes if the caller reads it. No node may read it, or change its inputs."""
+
+
+@op(phase=BACKWARD, removable=True)
+def either(usual: Any, general: Any, outputs: Sequence[int]) -> Any:
+    """Two ways to one gradient. `usual` holds unless one of `outputs` gets a gradient or is asked for its own."""
+
+
 ALL = set(SPECS)
 REDUCTIONS = (reduce_scatter, all_reduce)
 COLLECTIVES = ops_where(lambda spec: spec.kind is Kind.COLLECTIVE)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import InitVar, dataclass, field, replace
-from enum import Enum, auto
+from enum import Enum, IntEnum, auto
 from typing import Any
 
 from torch.fx import Graph
@@ -12,6 +12,17 @@ from zfx.ir.layout import Bucket, Layout
 from zfx.ir.state import StateSpec, adam_state
 from zfx.ir.values import Tier
 from zfx.options import Options
+
+
+class Logits(IntEnum):
+    """What callers are expected to do with the logits of a head. Any choice gives right results."""
+
+    DEFERRED = 0
+    READ = 1
+    DIFFERENTIATED = 2
+
+    def __repr__(self) -> str:
+        return str(self.value)
 
 
 @dataclass(frozen=True)
@@ -26,6 +37,9 @@ class Strategy:
     offloaded_weights: frozenset[int] = frozenset()
     recompute: float = 0.0
     """The share of forward, from its start, whose activations backward computes again."""
+    logits: Logits = Logits.DEFERRED
+    tile: int | None = None
+    """Tokens in a tile. If it is set, whatever can be tiled is, however small."""
 
     @classmethod
     def as_asked(cls, options: Options, layout: Layout) -> "Strategy":

@@ -197,7 +197,7 @@ class _Writer:
             return f"tangents.pop({args[0]})"
         if node.target is ops.size:
             return f"(lambda {', '.join(node.kwargs)}: {args[0]})({self.arguments(tuple(node.kwargs.values()), {})})"
-        if node.target in (ops.zeros, ops.random_state, ops.replay, ops.fused):
+        if node.target in (ops.zeros, ops.random_state, ops.replay, ops.fused, ops.loop, ops.deferred):
             return f"{op_name(node)}({self.arguments(args, node.kwargs)})"
         if node.target in ops.ALL:
             raise ZfxError(f"The node {node.name} in {info(node).module or 'the root'} can't be lowered.")

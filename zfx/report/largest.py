@@ -9,7 +9,7 @@ from typing import NamedTuple
 from zfx.ir.graph import info, tensors_in
 from zfx.ir.skeleton import declared_state
 from zfx.ir.values import Tier
-from zfx.planning.simulate.memory import STATE_KINDS, Kind
+from zfx.planning.simulate.memory import STATE_KINDS, TILE_BLOCK, Kind
 from zfx.report.step import Step
 
 INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
@@ -39,7 +39,9 @@ def largest_at_peak(step: Step) -> list[Group]:
 def _activations(step: Step) -> Iterator[tuple[str, str, int]]:
     for (node, index), nbytes in step.simulation.memory.activations_at_peak.items():
         result = info(node).result
-        if nbytes:
+        if index == TILE_BLOCK:
+            yield info(node).module, "one tile of a loop", nbytes
+        elif nbytes:
             values = tensors_in(result[index] if isinstance(result, tuple) else result)
             # A fused segment spans modules, so the node that picks its result knows better.
             pickers = (user for user in node.users if user.target is operator.getitem and user.args[1] == index)

@@ -4,6 +4,7 @@ It is as unkind as the ops' contract allows: new, discarded and in-flight memory
 transfer whose buffers are touched before its wait delivers NaN. Each op is the method of its name.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass
@@ -167,6 +168,41 @@ class Rank:
 
     def fused(self, segment: Any, *inputs: Any) -> Any:
         return segment.eager(*inputs)
+
+    def either(self, usual: Tensor, general: Tensor, outputs: list[int]) -> Tensor:
+        return usual if self.tangents.keys().isdisjoint(outputs) else general
+
+    def _evaluate(self, body: Any, inputs: Iterable[Any]) -> list[Tensor]:
+        values = dict(zip(body.graph.find_nodes(op="placeholder"), inputs, strict=True))
+        for node in (node for node in body.graph.nodes if node.op == "call_function"):
+            args, kwargs = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
+            if node.target is ops.results:
+                break
+            values[node] = (getattr(self, node.target.__name__) if node.target in ops.ALL else node.target)(
+                *args, **kwargs
+            )
+        return list(args[0])
+
+    def deferred(self, body: Any, *inputs: Any) -> Tensor:
+        return self._evaluate(body, inputs)[0]
+
+    def loop(self, body: Any, skipped: Tensor | None, *inputs: Any) -> list[Tensor]:
+        """Tiles are as uneven as they may be. A skipped row runs alone, and has to give nothing to the sums."""
+        flags = [False] * len(inputs[0]) if skipped is None else skipped.flatten().tolist()
+        ends = {
+            *range(0, len(flags), body.tile),
+            *(row + step for row, flag in enumerate(flags) if flag for step in (0, 1)),
+        }
+        terms: list[list[Tensor]] = [[] for _ in body.combines]
+        for start, stop in itertools.pairwise(sorted({*ends, len(flags)})):
+            cut = [tensor[start:stop] for tensor in inputs[: body.cut]]
+            parts = iter(self._evaluate(body, [*cut, *inputs[body.cut :], stop - start]))
+            for combine, found in zip(body.combines, terms, strict=True):
+                part = next(parts) if combine.name == "JOIN" else widened(next(parts))
+                part = part @ widened(next(parts)) if combine.name == "PRODUCT" else part
+                found.append(torch.zeros_like(part) if flags[start] else part)
+        pairs = zip(body.combines, terms, strict=True)
+        return [torch.cat(found) if combine.name == "JOIN" else torch.stack(found).sum(0) for combine, found in pairs]
 
     # Buffers.
 

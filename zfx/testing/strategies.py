@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from zfx.ir.setting import Logits
 from zfx.pipeline import OPTIONAL
 from zfx.testing.case import BATCHES, Case
 from zfx.testing.optimizers import OPTIMIZERS
@@ -89,5 +90,7 @@ def _budgeted(draw: st.DrawFn, case: Case) -> dict[str, Any]:
         "offloaded_optimizer": some(asked.offloaded_optimizer),
         "offloaded_weights": some(asked.offloaded_weights - resident),
         "recompute": draw(st.sampled_from([0.0, 1.0, 0.5])),
+        "tile": draw(st.sampled_from([None, 1, 2])),
+        "logits": draw(st.sampled_from(Logits)),
     }
     return {name: value for name, value in chosen.items() if value != getattr(asked, name)}

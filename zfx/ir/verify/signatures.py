@@ -6,8 +6,9 @@ import torch
 from torch.fx import Node
 
 from zfx.ir import ops
-from zfx.ir.graph import info, operands
+from zfx.ir.graph import info, operands, tensors_in, value_of
 from zfx.ir.layout import Bucket, Slot
+from zfx.ir.loop import Body, Combine, Loop
 from zfx.ir.mesh import SHARD
 from zfx.ir.pass_spec import Property
 from zfx.ir.setting import Setting
@@ -57,6 +58,16 @@ def constant(node: Node, value: Any, *kinds: type) -> None:
 def _along_shards(node: Node) -> None:
     if info(node).axes != (SHARD,):
         raise mismatch(node, f"runs along {info(node).axes}, but buckets are split along {SHARD}")
+
+
+def _fits_body(node: Node, placeholders: list[Node], inputs: tuple[Node, ...], cut: int) -> None:
+    def kinds(nodes: Any) -> list[Any]:
+        return [
+            [(v.dtype, v.shape[place < cut :]) for v in tensors_in(info(n).result)] for place, n in enumerate(nodes)
+        ]
+
+    if kinds(inputs) != kinds(placeholders):
+        raise mismatch(node, "is given other inputs than its body takes")
 
 
 def _in_memory(node: Node, value: Value) -> None:
@@ -112,6 +123,30 @@ class Signatures:
         tensor(node, value)
         if Property.PRUNED in self.given:
             raise mismatch(node, "is left after prune, when it is known which outputs get a gradient")
+
+    def either(self, node: Node, usual: Node, general: Node, outputs: list[int]) -> None:
+        if Property.PRUNED in self.given:
+            raise mismatch(node, "is left after prune")
+        for way in (usual, general):
+            _gives(node, tensor(node, way))
+
+    def loop(self, node: Node, loop: Loop, skipped: Node | None, *inputs: Node) -> None:
+        rows = {tensor(node, each).shape[:1] for each in (*inputs[: loop.cut], *([skipped] if skipped else []))}
+        if len(rows) != 1 or not loop.cut:
+            raise mismatch(node, "needs inputs to cut, all with as many rows")
+        _fits_body(node, loop.inputs[:-1], inputs, loop.cut)
+        parts = iter(map(value_of, loop.outputs))
+        for combine, result in zip(loop.combines, tensors_in(info(node).result), strict=True):
+            shape = next(parts).shape
+            if combine is not Combine.SUM:
+                shape = (*min(rows), *shape[1:]) if combine is Combine.JOIN else (shape[0], next(parts).shape[1])
+            if shape != result.shape:
+                raise mismatch(node, f"is typed {result}, but gives the shape {list(shape)}")
+
+    def deferred(self, node: Node, body: Body, *inputs: Node) -> None:
+        _fits_body(node, body.inputs, inputs, 0)
+        if any(user.target is not ops.results or node in operands(user)[1] for user in node.users):
+            raise mismatch(node, "is read or saved, and can only be an output")
 
     def gradient(self, node: Node, value: Node, name: str) -> None:
         self._is_like_parameter(node, value, name)

@@ -1,5 +1,6 @@
 """What a rank holds at each instruction of a step. The rules mirror how the runtime allocates and frees."""
 
+import functools
 import operator
 from collections import Counter
 from collections.abc import Sequence
@@ -13,10 +14,11 @@ from zfx.ir import ops
 from zfx.ir.cost import SMALLEST_KEPT_GRADIENT, gather_scratch, reduce_scratch
 from zfx.ir.effects import Aliases
 from zfx.ir.graph import bucket_of, info, operands, tensors_in, value_of
+from zfx.ir.loop import one_tile
 from zfx.ir.setting import Setting
 from zfx.ir.skeleton import StateTypes, declared_state
-from zfx.ir.values import Role, Tier, Value
-from zfx.lowering.schedule import Action, Instruction, Schedule, fused_pack
+from zfx.ir.values import Phase, Role, Tier, Value
+from zfx.lowering.schedule import Action, Instruction, Schedule, fused_pack, schedule
 
 
 class Kind(StrEnum):
@@ -39,6 +41,8 @@ STATE_KINDS = {
 KEPT_THROUGH_BACKWARD = (ops.gradient, ops.input_gradient)
 Block = tuple[Node, int]
 """One allocation: the node that makes it, and which of that node's results it is."""
+TILE_BLOCK = -1
+"""Stands for all that a loop holds of one tile."""
 
 
 @dataclass(frozen=True)
@@ -118,6 +122,15 @@ def _gradients(instructions: list[Instruction], types: StateTypes, accumulating:
     return list(accumulate(growth))
 
 
+@functools.lru_cache(maxsize=64)
+def _tile_bytes(body: Graph) -> int:
+    """The most that a loop's body holds, besides its inputs."""
+    aliases = Aliases(body)
+    schedules = [schedule(body, phase, aliases) for phase in Phase]
+    held, _ = _activations(body, schedules, [step for phase in schedules for step in phase.instructions], aliases)
+    return max(held) - held[0]
+
+
 def _activations(
     graph: Graph, schedules: Sequence[Schedule], instructions: list[Instruction], aliases: Aliases
 ) -> tuple[list[int], list[tuple[Block, int, int, int]]]:
@@ -151,7 +164,11 @@ def _activations(
         if node is None or instruction.action is not Action.RUN:
             continue
         if node.target is ops.results:
-            keep([output for output in operands(node)[0] if isinstance(output, Node)], end_of_step)
+            outputs = [output for output in operands(node)[0] if isinstance(output, Node)]
+            keep(outputs, end_of_step)
+            keep(
+                [s for output in outputs if output.target is ops.deferred for s in output.all_input_nodes], end_of_step
+            )
             keep(operands(node)[1], start_of_backward)
             continue
         keep(node.all_input_nodes, end_of_backward if node.target in KEPT_THROUGH_BACKWARD else position)
@@ -163,8 +180,11 @@ def _activations(
             blocks[node] = items[index : index + 1] if len(items) > 1 else items
         elif node.target is ops.tangent:
             create(node, start_of_backward, end_of_backward)
-        else:
+        elif node.target is not ops.deferred:
             create(node, position, position)
+        if node.target is ops.loop:
+            tile = (node, TILE_BLOCK)
+            sizes[tile], births[tile], deaths[tile] = _tile_bytes(one_tile(node)[0]), position, position
 
     change = [0] * (len(instructions) + 1)
     for block, size in sizes.items():

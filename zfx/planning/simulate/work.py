@@ -11,7 +11,8 @@ from zfx import torch_private
 from zfx.ir import ops
 from zfx.ir.cost import CostModel, gather_scratch
 from zfx.ir.effects import is_view, operands_at
-from zfx.ir.graph import bucket_of, info, operands, tensors_in, value_of
+from zfx.ir.graph import bucket_of, find, info, operands, tensors_in, value_of
+from zfx.ir.loop import Combine, one_tile
 from zfx.ir.op_table import SPECS, Cost, Kind, OpSpec
 from zfx.ir.setting import Setting
 from zfx.ir.values import Tier, Value
@@ -33,6 +34,8 @@ def bytes_moved(node: Node, setting: Setting) -> int:
 
 def seconds_of(node: Node, setting: Setting) -> float:
     cost, spec = setting.cost, SPECS.get(node.target)
+    if node.target is ops.loop:
+        return _loop_seconds(node, setting)
     if spec is None or spec.cost is Cost.ROOFLINE:
         return _compute_seconds(node, cost)
     if spec.cost is Cost.FREE or (node.target is ops.pack and node.args[0] and fused_pack(operands(node)[0]) is node):
@@ -47,6 +50,24 @@ def seconds_of(node: Node, setting: Setting) -> float:
     return cost.launch_seconds + _touched(node, spec) / (
         cost.host_memory_bandwidth if on_host else cost.memory_bandwidth
     )
+
+
+def _loop_seconds(node: Node, setting: Setting) -> float:
+    (body, count), cost = one_tile(node), setting.cost
+    seconds = sum(seconds_of(inner, setting) for inner in body.nodes if inner.op == "call_function")
+    parts = map(value_of, operands(find(body, ops.results)[0])[0])
+    for combine, total in zip(operands(node)[0].combines, tensors_in(info(node).result), strict=True):
+        part, arithmetic = next(parts), 0.0
+        touched = 2 * (part if combine is Combine.JOIN else total).nbytes
+        if combine is Combine.PRODUCT:
+            touched += part.nbytes + next(parts).nbytes
+            arithmetic = 2 * total.numel * part.shape[1] / _flops_per_second(part, cost)
+        seconds += cost.launch_seconds + max(arithmetic, touched / cost.memory_bandwidth)
+    return count * seconds
+
+
+def _flops_per_second(operand: Value, cost: CostModel) -> float:
+    return cost.flops_16bit if operand.dtype.itemsize <= 2 else cost.flops_32bit
 
 
 def _collective_seconds(node: Node, setting: Setting) -> float:
@@ -82,8 +103,7 @@ def _compute_seconds(node: Node, cost: CostModel) -> float:
         return 0.0
     seconds = _memory_seconds(node, cost)
     if flops := flops_of(node):
-        narrow = value_of(node.all_input_nodes[0]).dtype.itemsize <= 2
-        seconds = max(seconds, cost.launch_seconds + flops / (cost.flops_16bit if narrow else cost.flops_32bit))
+        seconds = max(seconds, cost.launch_seconds + flops / _flops_per_second(value_of(node.all_input_nodes[0]), cost))
     return seconds
 
 

@@ -1,0 +1,71 @@
+"""Learns what callers do with the logits of a tiled head, so that those that are needed aren't made twice."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch.fx import Graph
+
+from zfx import torch_private
+from zfx.capture.trace import Trace
+from zfx.ir import ops
+from zfx.ir.graph import find, operands
+from zfx.ir.setting import Logits
+from zfx.runtime.deferred import Deferred
+
+CALLS_UNTIL_DOUBT = 200  # Logits that are built show no reads, so now and then they are deferred again.
+
+
+class Habit:
+    """Two calls in a row make one."""
+
+    def __init__(self) -> None:
+        self.logits, self.calls, self._since = Logits.DEFERRED, 0, 0
+        self._uses: dict[int, Logits] = {}
+
+    def note_call(self) -> int:
+        self.calls += 1
+        self._uses.pop(self.calls - 16, None)
+        if self.calls - self._since > CALLS_UNTIL_DOUBT:
+            self.logits = Logits.DEFERRED
+        return self.calls
+
+    def note_use(self, call: int, use: Logits) -> None:
+        if call > self.calls - 16:
+            self._uses[call] = max(use, self._uses.get(call, use))
+            repeated = min(self._uses[call], max(self._uses.get(call + step, Logits.DEFERRED) for step in (-1, 1)))
+            if repeated > self.logits:
+                self.logits, self._since = repeated, self.calls
+
+
+class Habits:
+    """Training and evaluation have one each."""
+
+    def __init__(self) -> None:
+        self._habits = {False: Habit(), True: Habit()}
+        self._shown: WeakKeyDictionary[Graph, frozenset[int]] = WeakKeyDictionary()
+
+    def logits_for(self, trace: Trace) -> Logits:
+        # A checkpoint around the model needs its recomputation to save what its forward saved.
+        return (
+            Logits.READ if torch_private.has_saved_tensor_hooks() else self._habits[bool(trace.differentiable)].logits
+        )
+
+    def watch(self, trace: Trace, graph: Graph, outputs: list[Any]) -> Callable[[Iterable[int]], None]:
+        """Follows one forward. Gives what is to be told which outputs got a gradient."""
+        if graph not in self._shown:
+            self._shown[graph] = frozenset(i for node in find(graph, ops.loop) for i in operands(node)[0].shows)
+        habit, shown = self._habits[bool(trace.differentiable)], self._shown[graph]
+        call = habit.note_call() if shown or habit.logits is Logits.DIFFERENTIATED else 0
+
+        def noting(compute: Any) -> Callable[[], torch.Tensor]:
+            def read() -> torch.Tensor:
+                habit.note_use(call, Logits.READ)
+                return compute()
+
+            return read
+
+        for output in (outputs[position] for position in shown if isinstance(outputs[position], Deferred)):
+            output.zfx_promise.compute = noting(output.zfx_promise.compute)
+        return lambda reached: None if shown.isdisjoint(reached) else habit.note_use(call, Logits.DIFFERENTIATED)
