@@ -12,9 +12,10 @@ import zfx
 from tests.runtime.simulated_streams import DelayedDevice, WatchedDevice, installed
 from tests.training import Awkward, batch_for, check_parity, own_loss, rank_and_size, seeded, tokens
 from zfx.engine import program_cache
+from zfx.engine.bucket_programs import BucketPrograms
 from zfx.ir.values import StreamName
 from zfx.lowering.races import RaceError
-from zfx.runtime.machine import Machine
+from zfx.runtime.model_store import ModelStore
 
 MODES = {
     "0": {"stage": 0},
@@ -148,7 +149,7 @@ def watch_broken(fault, **options):
                 watch(**options)
             patch.setattr(program_cache, "check_races", lambda *_: None)
         else:
-            patch.setattr(WatchedDevice if fault == "hold" else Machine, fault, lambda *_: None)
+            patch.setattr({"hold": WatchedDevice, "await_weights": ModelStore}.get(fault, BucketPrograms), fault, lambda *_: None)
         return watch(**options)[0]
 
 
@@ -161,8 +162,8 @@ def watch_broken(fault, **options):
         ("to_host", {"stage": 2, "offload_optimizer": "cpu"}),
         ("await_weights", {"stage": 1}),
         ("hold", {"stage": 1}),
-        ("_follow_compute", {"stage": 3, "make_model": Branching}),
-        ("_keep_until_done", {"stage": 3, "make_model": Branching}),
+        ("_keep", {"stage": 3, "make_model": Branching}),
+        ("wait", {"stage": 3, "make_model": Branching}),
     ],
     ids=str,
 )

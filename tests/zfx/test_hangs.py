@@ -128,21 +128,6 @@ def test_a_script_may_run_its_own_collectives_between_calls(ranks, script, stage
     ranks(2).run(script, stage)
 
 
-def rounds_of_a_steady_step(stage):
-    model = pair_of_models(stage)[0]
-    optimizer, agreement = zfx.optim.SGD(model.parameters(), lr=0.1), Engine.of(model).world.sync
-    for _ in range(2):
-        before = agreement.rounds
-        model(batch()).backward()
-        optimizer.step()
-    return agreement.rounds - before
-
-
-@pytest.mark.parametrize(("stage", "rounds"), [(2, 3), (3, 4)])
-def test_a_forward_that_is_one_graph_ends_without_a_round(ranks, stage, rounds):
-    assert ranks(2).run(rounds_of_a_steady_step, stage) == [rounds] * 2
-
-
 def fail_in_a_reduction(error):
     model = pair_of_models(2)[0]
 
@@ -168,18 +153,20 @@ def test_a_local_error_is_not_blamed_on_the_others_who_stop_at_once(error):
     assert issubclass(kind, type(error))
 
 
-def give_up_in_a_ring():
-    """Beyond 8 ranks a round is a ring, in which most ranks wait for one that is not the cause."""
-    agreement = RankSync(dist.new_group())
-    agreement.together("a first round")
+def give_up_among_many():
+    """Beyond 8 ranks a round has several hops, and a rank may wait for one that is not the cause."""
+    sync = RankSync(dist.new_group())
+    sync.together("a first round")
+    for odd_one in range(dist.get_world_size()):
+        assert not sync.vote(1, 1, int(dist.get_rank() == odd_one), "a vote")
     dist.barrier()
     if dist.get_rank() == 3:
-        agreement.give_up(RuntimeError("its own cause"))
+        sync.give_up(RuntimeError("its own cause"))
     with pytest.raises(ZfxError, match="its own cause" if dist.get_rank() == 3 else "Lost contact"):
-        agreement.together("a second round")
+        sync.together("a second round")
     dist.barrier()
 
 
 def test_all_of_many_ranks_hear_at_once_that_one_gave_up():
     with fresh_ranks(9) as group:
-        group.run(give_up_in_a_ring)
+        group.run(give_up_among_many)

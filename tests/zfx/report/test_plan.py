@@ -13,7 +13,7 @@ from zfx.errors import OptionError
 X = (torch.randn(8, 32),)
 
 
-@pytest.mark.parametrize(("stage", "gigabytes", "traffic"), [(0, 120, 2), (1, 31.4, 2), (2, 16.6, 2), (3, 1.64, 3)])
+@pytest.mark.parametrize(("stage", "gigabytes", "traffic"), [(0, 120, 2), (1, 31.4, 2), (2, 16.6, 2), (3, 1.6, 3)])
 def test_the_table_of_the_zero_paper(stage, gigabytes, traffic):
     report = zfx.plan(PaperModel(), PaperModel.inputs, world_size=64, stage=stage, precision="bf16", grad_dtype="bf16")
     assert round(report.state_bytes / 1e9, 1) == gigabytes
@@ -25,7 +25,7 @@ def test_the_table_of_the_zero_paper(stage, gigabytes, traffic):
 def test_state_counts_all_tiers_and_the_peak_only_the_device(offload):
     model = Stack(depth=16)
     report = zfx.plan(model, X, world_size=4, stage=3, precision="bf16", bucket_size=9000, **offload)
-    assert report.state_bytes == 18 * numel(model) // 4
+    assert report.state_bytes == (18 if offload else 16) * numel(model) // 4
     assert (report.peak_bytes < report.state_bytes) == bool(offload)
     assert ("state on nvme" in str(report)) == ("cpu to device" in str(report)) == bool(offload)
 
