@@ -24,8 +24,8 @@ import torch
 import torch.distributed as dist
 
 import zfx
+from zfx.runtime.device.huge_pages import empty_on_host
 from zfx.runtime.memory.disk import DiskFolder
-from zfx.runtime.memory.huge_pages import empty_on_host
 
 QWEN = {
     "hidden_size": 896,

@@ -222,16 +222,16 @@ class Program:
         return lambda: fixed
 
     def _operand(self, node: Node) -> Callable[[], Buffer]:
-        root, span = self.aliases.root(node), value_of(node).span
+        root, own = self.aliases.root(node), value_of(node).span
         if root.target is ops.allocate:
             whole = self._temporary(root)
-            return (lambda: whole().piece(span)) if span else whole
+            return (lambda: whole().piece(own)) if own else whole
         kind, bucket = operands(root)
         state, value = self.store.states[bucket], value_of(root).but(in_flight=False)
         declared = state.moment_type(value.dtype) if value.role is Role.MOMENT else state.types.get(kind)
         if declared != value:
             raise ZfxError(f"A pass made the {kind} of {state.bucket.label} {value_of(root)}, but it is {declared}.")
-        span = span or state.tables.everything
+        span = own or state.tables.everything
         if value.role is Role.GRADIENT:
             return lambda: state.gradient.buffer.piece(span)
         if value.role is Role.MOMENT:
@@ -242,7 +242,7 @@ class Program:
     def _operation(self, instruction: Instruction, node: Node) -> Callable[..., Any]:
         bucket = bucket_of(node)
         if instruction.action is Action.BEGIN_REDUCTION:
-            return functools.partial(self._begin_reduction, node, bucket)
+            return functools.partial(self._begin_reduction, node, bucket or 0)
         operations = Operations(instruction, self.store, self.aliases, self._operand, lambda: self._step)  # type: ignore[arg-type, return-value]
         if instruction.action is Action.BEGIN_EXCHANGE:
             return operations.begin_exchange

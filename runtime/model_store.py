@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Generic, TypeVar, cast
 
 from zfx.errors import CollectiveError, ZfxError
 from zfx.ir.mesh import Mesh
@@ -11,35 +12,38 @@ from zfx.runtime.comm.groups import World
 from zfx.runtime.comm.rank_sync import OutOfStepError
 from zfx.runtime.loss_scale import LossScaler
 from zfx.runtime.memory.arena import Arena
-from zfx.runtime.memory.bucket_store import BucketState, Gradient
+from zfx.runtime.memory.bucket_store import BucketStore, GradientStore
 from zfx.runtime.memory.disk import TransferError
 
+State = TypeVar("State", bound=BucketStore)
+Gradient = TypeVar("Gradient", bound=GradientStore)
 
-class ModelStore:
+
+class ModelStore(Generic[State, Gradient]):
     def __init__(self, world: World, mesh: Mesh) -> None:
         self.world, self.device, self.sync = world, world.device, world.sync
         self.id = self.sync.new_model()
         self.channels = {key: Channel(group, world, key[0]) for key, group in world.groups(mesh).items()}
         """By stream and mesh axes."""
         self.arena = Arena(self.device)
-        self.states: list[BucketState] = []
+        self.states: list[State] = []
         self.scaler: LossScaler | None = None
         self.fault: BaseException | None = None
         self.updates = 0
         self.is_mid_update = False
         """Whether an update has begun and not ended, so that the weights and the optimizer are of no one step."""
 
-    def set_states(self, states: list[BucketState]) -> None:
+    def set_states(self, states: list[State]) -> None:
         self.states = states
         self.arena.release(*Tier)
 
     def gradient(self, bucket: int) -> Gradient:
         gradient = self.states[bucket].gradient
         assert gradient is not None
-        return gradient
+        return cast(Gradient, gradient)
 
     def gradients(self) -> list[Gradient]:
-        return [state.gradient for state in self.states if state.gradient is not None]
+        return [cast(Gradient, state.gradient) for state in self.states if state.gradient is not None]
 
     def await_weights(self, bucket: int, stream: StreamName = StreamName.COMPUTE) -> None:
         state = self.states[bucket]

@@ -57,7 +57,7 @@ class Operations:
         return getattr(self, op_name(self.node))(*self.node.args)
 
     def begin_exchange(self, tensor: torch.Tensor) -> Exchange:
-        return Exchange(self.channel, op_name(self.node), tensor, *self.node.args[1:])
+        return Exchange(self.channel, op_name(self.node), tensor, *operands(self.node)[1:])
 
     def _combine(self, source: Buffer, target: Buffer, **how: Any) -> None:
         table, combine = (
@@ -110,7 +110,7 @@ class Operations:
 
         def issue() -> None:
             gradient = self.store.gradient(self.bucket)
-            how = self._adding(total()) | {"scale": scale, "norm": None}
+            how: dict[str, Any] = self._adding(total()) | {"scale": scale, "norm": None}
             self._combine(term(), total(), **how)
             if term().base is None:  # The other ranks' rows lie beside this one's, in the order in which they travel.
                 others, how = self.tables.rank_major(packing=True, own=False), how | {"add": gradient.holds_local_sums}

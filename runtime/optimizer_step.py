@@ -8,7 +8,7 @@ import torch
 
 from zfx.ir.values import StreamName
 from zfx.runtime.kernels import AdamRule, SgdRule, kernels_for
-from zfx.runtime.memory.bucket_store import Gradient
+from zfx.runtime.memory.bucket_store import GradientStore
 from zfx.runtime.memory.buffers import Buffer
 from zfx.runtime.model_store import ModelStore
 
@@ -122,7 +122,7 @@ class Step(Measurement):
             stream.submit(functools.partial(kernels.combine, table, master.tensor, weight.tensor))
 
 
-def _squares(gradient: Gradient, slots: set[int]) -> list[torch.Tensor]:
+def _squares(gradient: GradientStore, slots: set[int]) -> list[torch.Tensor]:
     tables, buffer = gradient.state.tables, gradient.buffer
     assert buffer is not None
     # Every rank has a copy of a scalar, which counts once.

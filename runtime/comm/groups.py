@@ -60,7 +60,8 @@ class World:
 
     def groups(self, mesh: Mesh) -> dict[tuple[StreamName, Axes], Any]:
         """This rank's group for each stream and set of axes. All ranks call it."""
-        uses = [(GATHER, (SHARD,)), *((REDUCE, axes) for axes in ((SHARD,), (REPLICATE,), (REPLICATE, SHARD)))]
+        summed: list[Axes] = [(SHARD,), (REPLICATE,), (REPLICATE, SHARD)]
+        uses = [(GATHER, summed[0]), *((REDUCE, axes) for axes in summed)]
         groups = {(stream, axes): self._group(stream, mesh.group(self.rank, *axes)) for stream, axes in uses}
         self.set_timeout(self.sync.timeout.total_seconds())
         return groups

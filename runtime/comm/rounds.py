@@ -75,8 +75,8 @@ class Rounds:
             self._hand_over()
 
     def result(self) -> Row:
-        if self._rest is not None and self._arrive_soon():
-            self._rest, rest = None, self._rest
+        if (rest := self._rest) is not None and self._arrive_soon():
+            self._rest = None
             rest()
         else:  # No signal interrupts gloo's wait.
             self._hand_over()

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from zfx.runtime.device import cpu_matmul
-from zfx.runtime.memory.huge_pages import LARGEST_REUSED_BY_MALLOC, empty_on_host
+from zfx.runtime.device.huge_pages import LARGEST_REUSED_BY_MALLOC, empty_on_host
 
 
 class _CpuOps:

@@ -16,7 +16,7 @@ import torch
 
 from zfx.ir.values import StreamName
 from zfx.runtime import interrupts
-from zfx.runtime.memory.huge_pages import empty_on_host
+from zfx.runtime.device.huge_pages import empty_on_host
 
 Work = Callable[[], object]
 

@@ -1,25 +1,16 @@
 """What a rank holds of one bucket between steps: exactly the `state` that the rewritten graph names."""
 
-import collections
-import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterable
 
 import torch
-from torch.distributed.tensor import DeviceMesh
 
 from zfx import torch_private
-from zfx.errors import ZfxError
 from zfx.ir.cost import SMALLEST_KEPT_GRADIENT
 from zfx.ir.layout import Bucket
 from zfx.ir.values import Form, Role, Span, Tier, Value
-from zfx.parameters.mirrors import versions
-from zfx.parameters.sharded import Wrapper, distribute_like
 from zfx.runtime.device.streams import Device, Event
 from zfx.runtime.memory.buffers import Buffer, Tables
 from zfx.runtime.memory.disk import DiskFolder
-
-MOST_ROUNDINGS = 8
 
 
 class Storage:
@@ -40,19 +31,10 @@ class Storage:
         return Buffer.of(tensor.zero_() if zero else tensor, value, bucket)
 
 
-class BucketState:
-    def __init__(
-        self,
-        bucket: Bucket,
-        types: dict[str, Value],
-        storage: Storage,
-        part: int,
-        mesh: DeviceMesh | None,
-        sharded: bool,
-    ) -> None:
+class BucketStore:
+    def __init__(self, bucket: Bucket, types: dict[str, Value], storage: Storage, part: int) -> None:
         self.bucket, self.types, self.storage = bucket, types, storage
         self.tables = Tables(bucket, part)
-        self.wrappers = [Wrapper(slot, mesh, sharded) for slot in bucket.slots]
         self.weight = storage.allocate(weight := types.get("weight") or types["master"], bucket)
         """What is gathered or computed with. It may be the master itself."""
         self.master = (
@@ -61,68 +43,17 @@ class BucketState:
         self.keeps_weights_whole = weight.form is Form.WHOLE
         self.is_shared = self.keeps_weights_whole and bucket.ways > 1
         """Whether the working weights hold rows that other ranks update."""
-        self.parameters = self.views(self.master, Wrapper.master)
-        for index, parameter in enumerate(self.parameters):
-            parameter.zfx_home = self, index
-        whole = torch.empty(bucket.whole_numel, dtype=bucket.dtype, device="meta")
-        self.weight_shapes = [slot.view(whole) for slot in bucket.slots]
         self.ready: Event | None = None
         """The gather that fills the whole weights, if it may still run."""
         self.generation = 0
         """Counts changes of the weights, which must not happen between a forward and its backward."""
         self.stepped: dict[int, int] = {}
         """For each slot, the generation that last changed it."""
-        self._versions: list[int] = []
-        self._mirrored: dict[int, int] = {}
-        """The versions of slots whose edits reached the whole weights too."""
-        self._roundings: collections.Counter[int] = collections.Counter()
-        self.gradient = Gradient(self) if "gradient" in types else None
+        self.gradient: GradientStore | None = None
 
-    def views(self, buffer: Buffer, wrap: Callable[[Wrapper, torch.Tensor], torch.Tensor]) -> list[Any]:
-        with torch.inference_mode(False):
-            # Each has a version counter of its own, which the runtime's writes leave alone.
-            locals_ = (self.tables.view(buffer, index, buffer.tensor).data for index in range(len(self.wrappers)))
-            return [wrap(wrapper, local) for wrapper, local in zip(self.wrappers, locals_, strict=True)]
-
-    def was_edited(self) -> bool:
-        return versions(self.parameters) != self._versions
-
-    def note_change(self, slots: Any) -> None:
+    def note_change(self, slots: Iterable[int]) -> None:
         self.generation += 1
         self.stepped.update(dict.fromkeys(slots, self.generation))
-
-    def edited_slots(self) -> list[int]:
-        """All of them, if the edit left no mark."""
-        now = versions(self.parameters)
-        edited = [i for i, v in enumerate(now) if [v] != self._versions[i : i + 1]]
-        return [i for i in edited if self._mirrored.get(i) != now[i]] if edited else list(range(len(now)))
-
-    def mark_current(self) -> None:
-        self._versions, self._mirrored = versions(self.parameters), {}
-        self._roundings.clear()
-
-    def is_current(self, index: int) -> bool:
-        """Whether the working weights of a slot follow from its master."""
-        (version,) = versions([self.parameters[index]])
-        return version in (*self._versions[index : index + 1], self._mirrored.get(index))
-
-    def is_mirrored(self) -> bool:
-        """Whether every edit has reached the whole weights."""
-        return bool(self._mirrored) and all(map(self.is_current, range(len(self.parameters))))
-
-    def holds(self, whole: torch.Tensor) -> bool:
-        """Whether the whole weights equal these, apart from padding."""
-        return all(torch.equal(slot.view(whole), slot.view(self.weight.tensor)) for slot in self.bucket.slots)
-
-    def mark_mirrored(self, index: int) -> None:
-        """The next refresh still makes the ranks' copies equal to the last bit."""
-        (self._mirrored[index],) = versions([self.parameters[index]])
-        self._roundings[index] += self.master is not self.weight
-        self.note_change([index])
-
-    def has_drifted(self) -> bool:
-        """Each edit rounds the other ranks' rows of the working weights again, and small ones never add up."""
-        return max(self._roundings.values(), default=0) > MOST_ROUNDINGS
 
     def moment_type(self, dtype: torch.dtype) -> Value:
         """All of an optimizer's tensors lie alike."""
@@ -135,10 +66,10 @@ class BucketState:
                 buffer.file.release()
 
 
-class Gradient:
-    """A bucket's accumulated gradient, and the `.grad` attributes through which users see, edit and clear it."""
+class GradientStore:
+    """A bucket's accumulated gradient. It has memory from its first reduction until it is cleared."""
 
-    def __init__(self, state: BucketState) -> None:
+    def __init__(self, state: BucketStore) -> None:
         self.state, self.value = state, state.types["gradient"]
         self.on_device = self.value.tier is Tier.DEVICE
         self.has_all_rows = self.value.form is Form.WHOLE
@@ -153,13 +84,10 @@ class Gradient:
         self.squares: dict[Span, torch.Tensor] = {}
         """The squared norm of each span, as of the last reduction."""
         self.edited = False
-        self._applied: set[int] = set()
         self.overwrites = True
         """Whether the reduction that is being issued is the first since the gradient was cleared."""
         self.is_open = False
-        """From a backward's first reduction until its end, `.grad` is withheld, since it is being written."""
-        self._shown: list[Any] = [None] * len(state.parameters)
-        self._versions = versions(self._shown)
+        """Whether reductions may still be writing it."""
 
     def _allocate(self) -> Buffer:
         if self.buffer is None:
@@ -179,74 +107,7 @@ class Gradient:
             self.squares[span] = self.state.storage.device.empty(1, torch.float32, host=not self.on_device)
         return self.squares[span]
 
-    def apply(self, index: int) -> bool:
-        """Notes that a slot's weight was edited. Gives whether that goes for all that have a gradient."""
-        self._applied.add(index)
-        return bool(self.used) and self._applied >= self.used
-
-    def clear(self) -> None:
-        self.used, self.holds_local_sums, self.reductions = set(), False, 0
-        self._shown = [None] * len(self._shown)
-        self._versions = versions(self._shown)
-        if self.on_device:  # Activations can have the memory until the next backward.
-            self.buffer = self.whole = None
-            if self.state.storage.device.torch_device.type != "cpu" or self.value.nbytes < SMALLEST_KEPT_GRADIENT:
-                self._memory = None
-
-    def follow_user(self) -> None:
-        """Takes in whatever was done to `.grad` since it was last shown."""
-        if self.is_open:
-            return
-        with torch_private.without_torch_function():
-            gradients = [parameter.grad for parameter in self.state.parameters]
-        if all(gradient is None for gradient in gradients):
-            if self.used:
-                self.clear()
-            return
-        is_ours = [gradient is shown for gradient, shown in zip(gradients, self._shown, strict=True)]
-        if all(is_ours) and versions(gradients) == self._versions:
-            return
-        if self.holds_local_sums:
-            self._drop_local_sums(gradients)
-        buffer = self._allocate()
-        for index, stays in enumerate(is_ours):
-            if not stays:
-                self._let_go(index)
-        with torch.no_grad():
-            for index, gradient in enumerate(gradients):
-                if not is_ours[index] or not self.used:
-                    rows = self.state.tables.view(buffer, index, buffer.tensor)
-                    rows.zero_() if gradient is None else rows.copy_(self._rows_of(gradient, index))
-        self.used = {index for index, gradient in enumerate(gradients) if gradient is not None}
-        self.edited = True
-        self._show()
-
-    def _let_go(self, index: int) -> None:
-        """Whoever still holds a `.grad` that was cleared or replaced gets a copy, since its rows will be reused."""
-        if self._shown[index] is None:
-            return
-        earlier, self._shown[index] = weakref.ref(self._shown[index]), None
-        if (held := earlier()) is not None:
-            with torch.inference_mode(False), torch.no_grad(), torch_private.without_torch_function():
-                rows = torch_private.local_tensor(held)
-                rows.set_(rows.clone())  # type: ignore[call-overload]
-
-    def _drop_local_sums(self, gradients: list[Any]) -> None:
-        if any(torch_private.local_tensor(gradient).any() for gradient in gradients if gradient is not None):
-            if self.state.bucket.ways == 1:
-                return  # A rank sees all of its local sums, so an edit means what it does under DDP.
-            raise ZfxError(
-                f"Gradients of {self.state.bucket.label} were edited after a backward under no_sync(), when they are "
-                "not yet summed over ranks. Run the last backward outside no_sync() first."
-            )
-        self.holds_local_sums = False
-
-    def _rows_of(self, gradient: torch.Tensor, index: int) -> torch.Tensor:
-        with torch_private.without_torch_function():
-            return torch_private.local_tensor(distribute_like(gradient, self.state.parameters[index]))
-
     def prepare(self) -> None:
-        self.follow_user()
         self._allocate()
 
     def open(self, used: set[int], is_counted: bool) -> None:
@@ -255,39 +116,11 @@ class Gradient:
         self.overwrites = not (self.used or self.is_open)
         self.reductions += is_counted
         self.used |= used
-        self._applied = set()
-        self.edited = False
-        if not self.is_open:
-            self.is_open = True
-            if not self.overwrites:
-                with torch_private.without_torch_function():
-                    for parameter in self.state.parameters:
-                        parameter.grad = None
+        self.edited, self.is_open = False, True
 
-    def close(self) -> None:
-        """Shows the gradients, once all reductions are complete."""
-        if not self.is_open:
-            return
-        self.is_open = False
-        buffer = self._allocate()
-        with torch_private.without_torch_function():
-            for index, parameter in enumerate(self.state.parameters):
-                # Something was assigned to it during backward.
-                if parameter.grad is not None:
-                    with torch.no_grad():
-                        self.state.tables.view(buffer, index, buffer.tensor).add_(self._rows_of(parameter.grad, index))
-                    self.used.add(index)
-                    self.edited = True
-        self._show() if self.used else self.clear()
-
-    def _show(self) -> None:
-        if not self.used:
-            return
-        if any(self._shown[index] is None for index in self.used):
-            views = self.state.views(self._allocate(), Wrapper.gradient)
-            self._shown = [view if shown is None else shown for view, shown in zip(views, self._shown, strict=True)]
-        self._shown = [shown if index in self.used else None for index, shown in enumerate(self._shown)]
-        with torch_private.without_torch_function():
-            for parameter, shown in zip(self.state.parameters, self._shown, strict=True):
-                parameter.grad = shown
-        self._versions = versions(self._shown)
+    def clear(self) -> None:
+        self.used, self.holds_local_sums, self.reductions = set(), False, 0
+        if self.on_device:  # Activations can have the memory until the next backward.
+            self.buffer = self.whole = None
+            if self.state.storage.device.torch_device.type != "cpu" or self.value.nbytes < SMALLEST_KEPT_GRADIENT:
+                self._memory = None

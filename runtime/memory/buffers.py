@@ -8,9 +8,9 @@ import torch
 
 from zfx.ir.layout import Bucket, Slot
 from zfx.ir.values import Form, Span, Value
+from zfx.runtime.device.huge_pages import empty_on_host
 from zfx.runtime.kernels import Table
 from zfx.runtime.memory.disk import ALIGNMENT, DiskFile
-from zfx.runtime.memory.huge_pages import empty_on_host
 
 PIECE = 1 << 20  # elements that are staged at a time outside a program
 

@@ -149,7 +149,9 @@ def watch_broken(fault, **options):
                 watch(**options)
             patch.setattr(program_cache, "check_races", lambda *_: None)
         else:
-            patch.setattr({"hold": WatchedDevice, "await_weights": ModelStore}.get(fault, BucketPrograms), fault, lambda *_: None)
+            patch.setattr(
+                {"hold": WatchedDevice, "await_weights": ModelStore}.get(fault, BucketPrograms), fault, lambda *_: None
+            )
         return watch(**options)[0]
 
 

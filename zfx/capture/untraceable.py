@@ -1,6 +1,7 @@
 """Why some code has to run eagerly."""
 
 import functools
+import importlib.util
 import os
 import sysconfig
 import traceback
@@ -13,17 +14,15 @@ import numpy
 import sympy
 import torch
 
-import zfx
-import zfx.passes
-import zfx.runtime
-
 
 def _folders(*packages: ModuleType) -> tuple[str, ...]:
     return tuple(os.path.dirname(package.__file__ or "") + os.sep for package in packages)
 
 
-ZFX_FOLDERS = _folders(zfx, zfx.runtime, zfx.passes)
-ZFX_MODELS = tuple(f"{ZFX_FOLDERS[0]}{name}{os.sep}" for name in ("demo", "testing"))
+# In a checkout these lie side by side.
+_ZFX_SPECS = [importlib.util.find_spec(name) for name in ("zfx", "zfx.runtime", "zfx.passes")]
+ZFX_FOLDERS = tuple(os.path.dirname(spec.origin or "") + os.sep for spec in _ZFX_SPECS if spec)
+ZFX_MODELS = tuple(f"{ZFX_FOLDERS[0]}{name}{os.sep}" for name in ("cli/demo", "testing"))
 LIBRARY_FOLDERS = _folders(torch, sympy, numpy, networkx)
 STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 

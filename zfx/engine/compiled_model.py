@@ -35,6 +35,8 @@ from zfx.ir.setting import Setting, Strategy
 from zfx.ir.skeleton import skeleton
 from zfx.ir.state import StateSpec
 from zfx.ir.values import Phase
+from zfx.parameters.bucket import BucketState
+from zfx.parameters.grads import Gradient
 from zfx.runtime import interrupts
 from zfx.runtime.comm.groups import World
 from zfx.runtime.comm.rank_sync import End, Span, digest
@@ -52,7 +54,7 @@ class Engine:
     def __init__(self, model: torch.nn.Module, setting: Setting, world: World, mesh: DeviceMesh | None) -> None:
         self.model, self.setting, self.world, self.mesh = model, setting, world, mesh
         self.options, self.device = setting.options, world.device.torch_device
-        self.store = ModelStore(world, setting.layout.mesh)
+        self.store = ModelStore[BucketState, Gradient](world, setting.layout.mesh)
         self.buckets = BucketPrograms(self.store, setting)
         self.refresher = Refresher(self.buckets)
         self.storage = Storage(world.device, None)

@@ -14,12 +14,13 @@ from zfx.ir.layout import Bucket
 from zfx.ir.setting import Setting
 from zfx.ir.state import adam_state
 from zfx.ir.values import Tier, Value
+from zfx.parameters.bucket import BucketState
 from zfx.parameters.mirrors import notes
 from zfx.parameters.references import take_over
 from zfx.parameters.sharded import distribute_like
 from zfx.pipeline import state_for
 from zfx.runtime.comm.groups import World
-from zfx.runtime.memory.bucket_store import BucketState, Storage
+from zfx.runtime.memory.bucket_store import Storage
 from zfx.runtime.memory.disk import DiskFolder
 from zfx.runtime.memory.host import require_host_memory
 

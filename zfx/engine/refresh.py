@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 
 from zfx.engine.bucket_programs import BucketPrograms
+from zfx.parameters.bucket import BucketState
 from zfx.runtime.comm.invitation import all_attend
 from zfx.runtime.comm.rank_sync import End, Span
 from zfx.runtime.comm.requests import Kind, Request
-from zfx.runtime.memory.bucket_store import BucketState
 
 SECONDS_TO_REFRESH = 2.0
 """How long a rank that may be evaluating alone waits for the others."""

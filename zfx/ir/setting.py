@@ -90,7 +90,7 @@ class Setting:
             object.__setattr__(self, "optimizer_state", adam_state(moments))
 
     def but(self, **changes: Any) -> "Setting":
-        return replace(self, **{"moments": None, **changes})
+        return replace(self, moments=changes.pop("moments", None), **changes)
 
     def owns(self, bucket: Bucket) -> bool:
         return self.owned is None or bucket.index in self.owned

@@ -99,7 +99,7 @@ class Value:
         """`form` sets the placement on the shard axis."""
         placements = placements if form is None else placements.but(form, SHARD)
         given = (shape, dtype, role, placements, tier, in_flight, bucket, span, symbolic_shape)
-        for name, value in zip(self.__slots__, given, strict=True):  # type: ignore[attr-defined]
+        for name, value in zip(self.__slots__, given, strict=True):
             object.__setattr__(self, name, value)
 
     @property

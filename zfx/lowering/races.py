@@ -160,7 +160,8 @@ def _touch(operand: Node, writes: bool, user: Node, plan: Schedule) -> Touch | N
         span = span or (operands(root)[1:] if root.target is ops.piece else None)
         root = base
     if root.target is ops.state:
-        return Touch(operands(root), *(span or ALL), writes)
+        first, last = span or ALL
+        return Touch(operands(root), first, last, writes)
     if root.target is not ops.allocate:
         return None
     if root not in plan.offsets:

@@ -176,7 +176,7 @@ def _instructions(nodes: list[Node], aliases: Aliases, offsets: dict[Node, int])
             instruction.extents.append(Extent(node, 0, 1, True))
             instructions.append(Instruction(Action.BEGIN_EXCHANGE, StreamName.COMPUTE, node, instruction.extents))
         elif node.target is ops.wait and is_tensor_collective(operands(node)[0]):
-            instruction.extents = [Extent(node.args[0], 0, 1, False)]
+            instruction.extents = [Extent(operands(node)[0], 0, 1, False)]
         elif node.target is ops.wait:
             # Its event is derived for whichever stream reads the value or reuses the memory, and for no other.
             if operands(node)[0].target is not ops.state:

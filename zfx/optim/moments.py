@@ -8,9 +8,9 @@ import torch
 
 from zfx import torch_private
 from zfx.engine.compiled_model import Engine
+from zfx.parameters.bucket import BucketState
 from zfx.parameters.sharded import distribute_like
 from zfx.runtime.kernels import AdamRule, SgdRule
-from zfx.runtime.memory.bucket_store import BucketState
 from zfx.runtime.memory.buffers import Buffer
 from zfx.runtime.optimizer_step import Members
 

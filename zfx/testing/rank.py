@@ -89,7 +89,7 @@ class Rank:
             self.node = node
             try:
                 if op in ops.COLLECTIVES and isinstance(args[0], Tensor):
-                    self.values[node] = self._exchange(op, *args)
+                    self.values[node] = self._exchange(op, *args)  # type: ignore[arg-type]
                     continue
                 result = (getattr(self, op.__name__) if op in ops.ALL else op)(*args, **kwargs)
                 self.values[node] = (yield from result) if op is ops.wait else result

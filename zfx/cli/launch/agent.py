@@ -31,7 +31,7 @@ class Agent(threading.Thread):
         self._job, self._port, self._folder = job, port, folder
         self._error: Exception | None = None
         self._signalled: set[tuple[int, int]] = set()
-        settings = {"launcher": os.getpid(), "cores": job.cores, "module": job.module}
+        settings: dict[str, object] = {"launcher": os.getpid(), "cores": job.cores, "module": job.module}
         settings |= {"pass_local_rank": job.pass_local_rank, "saving_variable": SAVING_VARIABLE}
         (folder / rank.SETTINGS_FILE).write_text(json.dumps(settings))
         (folder / rank.SAVING_FILE).touch()

@@ -1,5 +1,7 @@
 """The axes of collectives, and the collectives that take an ordinary tensor."""
 
+from typing import Any
+
 from torch.fx import Node
 
 from zfx.ir import ops
@@ -11,7 +13,11 @@ from zfx.ir.verify.rules import Rule, VerificationError
 from zfx.ir.verify.signatures import constant, mismatch, tensor
 
 # The placement that each gives, and the power of the number of ranks by which dimension 0 grows.
-GIVES = {ops.all_gather: (Form.WHOLE, 1), ops.reduce_scatter: (Form.SHARD, -1), ops.all_reduce: (Form.WHOLE, 0)}
+GIVES: dict[Any, tuple[Form | None, int]] = {
+    ops.all_gather: (Form.WHOLE, 1),
+    ops.reduce_scatter: (Form.SHARD, -1),
+    ops.all_reduce: (Form.WHOLE, 0),
+}
 
 
 def check_axes(node: Node, setting: Setting) -> None:
@@ -28,7 +34,7 @@ def check_tensor_collective(node: Node, setting: Setting) -> None:
     splits = node.target in (ops.reduce_scatter, ops.all_to_all)
     if (splits or node.target is ops.all_gather) and (not sent.shape or (splits and sent.shape[0] % ranks)):
         raise mismatch(node, f"can't split or join {sent} along dimension 0 over {ranks} ranks")
-    form, power = GIVES.get(node.target, (None, 0))  # type: ignore[call-overload]
+    form, power = GIVES.get(node.target, (None, 0))
     shape = (round(sent.shape[0] * ranks**power), *sent.shape[1:]) if power else sent.shape
     found = tensor(node, node)
     if (found.shape, found.dtype, found.in_flight) != (shape, sent.dtype, True):

@@ -303,7 +303,7 @@ class Signatures:
             flight = operands(squares)[0] if squares and squares.target is ops.wait else None
             is_summed = flight is not None and flight.target is ops.all_reduce and info(flight).axes == (SHARD,)
             own = operands(flight)[0] if flight is not None and is_summed else squares
-            if own is None or own.target is not ops.squared_norm or list(own.args[0]) != list(gradients):
+            if own is None or own.target is not ops.squared_norm or list(operands(own)[0]) != list(gradients):
                 raise mismatch(node, f"needs the squared_norm of the same gradients, not {own}")
             if is_summed != (Property.SHARDED_OPTIMIZER in self.given):
                 raise mismatch(node, f"needs {own} {'as it is' if is_summed else 'summed over the shards'}")
