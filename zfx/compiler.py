@@ -16,11 +16,11 @@ from zfx.engine.check import Check, check_interval
 from zfx.engine.compiled_model import Engine
 from zfx.engine.replanning import initial_setting
 from zfx.errors import OptionError
-from zfx.ir.layout import Layout, describe_parameters, plan_layout
-from zfx.ir.mesh import SHARD
+from zfx.ir.layout import describe_parameters, plan_layout
 from zfx.ir.setting import Pass, Setting, Strategy
 from zfx.optim.foreign import watch_optimizers
-from zfx.options import MESH_AXES, Options
+from zfx.options import Options
+from zfx.parameters.device_mesh import axis_sizes, with_replicas
 from zfx.pipeline import passes_for
 from zfx.planning.simulate.profiles import cost_model, profile_for
 from zfx.runtime.comm.groups import World, join_world
@@ -51,17 +51,15 @@ def compile(
     the other fields of `zfx.options.Options`, such as `bucket_size` and `timeout`.
     """
     first = next(model.parameters(), None) if isinstance(model, torch.nn.Module) else None
-    sizes = mesh if isinstance(mesh, Mapping) else None
-    world, device_mesh = join_world(
-        None if isinstance(mesh, Mapping) else mesh, None if first is None else first.device
-    )
+    given = mesh if isinstance(mesh, DeviceMesh) else None
+    world, device_mesh = join_world(given, None if first is None else first.device)
     del first
     with world.all_or_none("zfx.compile"):
         options = Options.from_keywords(
             stage=stage,
             precision=precision,
             grad_dtype=grad_dtype,
-            mesh=sizes,
+            mesh=axis_sizes(mesh),
             reduce_dtype=reduce_dtype,
             fuse=fuse,
             offload_optimizer=offload_optimizer,
@@ -83,7 +81,7 @@ def compile(
     world.set_timeout(options.timeout)
     on_meta = {name for name, tensor in (*model.named_parameters(), *model.named_buffers()) if tensor.is_meta}
     additions = {id(module): Additions(module) for module in model.modules()}
-    engine = Engine(model, initial_setting(setting, world), world, _shard_mesh(device_mesh, layout))
+    engine = Engine(model, initial_setting(setting, world), world, with_replicas(device_mesh, layout.replicas, world))
     engine.check = Check(interval, world) if interval else None
     access.install(engine, on_meta)
     vars(model)["no_sync"] = engine.no_sync
@@ -93,12 +91,6 @@ def compile(
         additions[id(entry.module)].allow_copies(engine)
     watch_optimizers()
     return model
-
-
-def _shard_mesh(mesh: DeviceMesh | None, layout: Layout) -> DeviceMesh | None:
-    if mesh is None or layout.replicas == 1:
-        return mesh
-    return DeviceMesh(mesh.device_type, mesh.mesh.view(layout.replicas, -1), mesh_dim_names=MESH_AXES)[SHARD]
 
 
 def _as_one_call(engine: Engine, generate: Callable[..., Any]) -> Callable[..., Any]:

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import logging
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
@@ -14,7 +15,7 @@ from torch._subclasses.fake_tensor import (
     FakeTensor,
     FakeTensorMode,
 )
-from torch.distributed.tensor import DeviceMesh, DTensor, Placement
+from torch.distributed.tensor import DeviceMesh, DTensor, Placement, Shard
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -149,14 +150,45 @@ def make_subclass(cls: Any, data: torch.Tensor) -> Any:
     return torch.Tensor._make_subclass(cls, data, False)
 
 
-def dtensor_spec(mesh: DeviceMesh, placement: Placement, shape: Sequence[int], dtype: torch.dtype) -> Any:
+def dtensor_spec(mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int], dtype: torch.dtype) -> Any:
     strides = torch.empty(shape, device="meta").stride()
-    return DTensorSpec(mesh, (placement,), TensorMeta(torch.Size(shape), strides, dtype))
+    return DTensorSpec(mesh, tuple(placements), TensorMeta(torch.Size(shape), strides, dtype))
+
+
+def placements(tensor: Any) -> tuple[Placement, ...]:
+    """As DTensor's dispatcher sees them."""
+    return tensor._spec.placements
+
+
+def whole_shape(tensor: torch.Tensor) -> torch.Size:
+    """A DTensor's, without its torch function."""
+    return tensor._spec.shape if isinstance(tensor, DTensor) else tensor.shape
+
+
+class CustomShard(Shard):
+    """What torch asks of a placement whose local tensor is a range of elements."""
+
+    def _to_replicate_tensor(self, local: torch.Tensor, mesh: DeviceMesh, axis: int, shape: Any) -> torch.Tensor:  # type: ignore[override]
+        split = [math.prod(shape)] if local.dim() == 1 else shape
+        return super()._to_replicate_tensor(local, mesh, axis, split).view(shape)
+
+    def _local_shard_size_and_offset(self, curr_local_size: int, *_: Any, **__: Any) -> tuple[int, int]:  # type: ignore[override]
+        """The rectangle to slice a shard from is the whole tensor."""
+        return curr_local_size, 0
 
 
 def plain_dtensor(tensor: DTensor) -> DTensor:
     """The same memory, without the subclass."""
     return DTensor.__new__(DTensor, tensor._local_tensor, tensor._spec, requires_grad=False)
+
+
+def with_local(tensor: Any, local: torch.Tensor) -> Any:
+    """A DTensor of the same class, mesh and placements."""
+    return DTensor.__new__(type(tensor), local, tensor._spec, requires_grad=False)
+
+
+def set_local_tensor(tensor: Any, local: torch.Tensor) -> None:
+    tensor._local_tensor = local
 
 
 def local_tensor(tensor: torch.Tensor) -> torch.Tensor:

@@ -21,6 +21,7 @@ from zfx.runtime.device.streams import Device
 
 GATHER, REDUCE = StreamName.GATHER, StreamName.REDUCE
 _WORLDS: "weakref.WeakKeyDictionary[Any, dict[torch.device, World]]" = weakref.WeakKeyDictionary()
+_SUBGROUPS: "weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], Any]]" = weakref.WeakKeyDictionary()
 
 
 class World:
@@ -65,6 +66,11 @@ class World:
         groups = {(stream, axes): self._group(stream, mesh.group(self.rank, *axes)) for stream, axes in uses}
         self.set_timeout(self.sync.timeout.total_seconds())
         return groups
+
+    def shard_group(self, ways: int) -> Any:
+        """The ranks among which this one gathers a tensor that is split `ways` ways."""
+        first = self.rank - self.rank % ways
+        return self._group(GATHER, range(first, first + ways))
 
     def set_timeout(self, seconds: float) -> None:
         self.sync.timeout = timedelta(seconds=seconds)
@@ -123,12 +129,23 @@ def _alone(device: torch.device) -> World:
     return World(device)
 
 
+def _group_of(mesh: DeviceMesh) -> Any:
+    """All its ranks."""
+    if mesh.ndim == 1:
+        return mesh.get_group()
+    everyone: Any = dist.group.WORLD
+    ranks = tuple(sorted(mesh.mesh.flatten().tolist()))
+    if len(ranks) == everyone.size():
+        return everyone
+    if ranks not in (made := _SUBGROUPS.setdefault(everyone, {})):
+        made[ranks] = dist.new_group(list(ranks), use_local_synchronization=True)
+    return made[ranks]
+
+
 def join_world(mesh: DeviceMesh | None, current: torch.device | None) -> tuple[World, DeviceMesh | None]:
     """`current` is where the model is now. Without a process group there is no mesh."""
-    if mesh is not None and (not isinstance(mesh, DeviceMesh) or mesh.ndim != 1):
-        raise OptionError('mesh must be a one-dimensional DeviceMesh: pass its data-parallel part, as in mesh["dp"].')
     start_process_group()
-    group = mesh.get_group() if mesh is not None else dist.group.WORLD if dist.is_initialized() else None
+    group = _group_of(mesh) if mesh is not None else dist.group.WORLD if dist.is_initialized() else None
     if mesh is not None:
         on_cuda = mesh.device_type == "cuda"
     else:

@@ -17,7 +17,8 @@ from zfx.capture.interception import Entry
 from zfx.engine.compiled_model import Engine
 from zfx.errors import OptionError, ZfxError
 from zfx.parameters.full_tensor import gather_whole, mark_edited, scatter_whole
-from zfx.parameters.mirrors import is_known, is_rounded, is_sharded, version_of, versions
+from zfx.parameters.mirrors import is_known, is_rounded, version_of, versions
+from zfx.parameters.parts import is_sharded
 from zfx.parameters.references import master_of
 from zfx.parameters.sharded import Master, user_attributes
 from zfx.runtime.comm.invitation import all_attend

@@ -19,7 +19,7 @@ from zfx.runtime.comm.rank_sync import digest
 
 logger = logging.getLogger("zfx")
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "zfx-checkpoint.json"
 SHARDS = re.compile(r"zfx-shards-[0-9a-f]{16}")
 LAST_NUMBER = re.compile(r"(.*?)(\d+)(\D*)")
@@ -69,7 +69,9 @@ def write_manifest(shards: Path, contents: dict[str, Any]) -> None:
         for folder in (shards, shards.parent, shards.parent.parent):
             with contextlib.suppress(PermissionError):
                 sync_folder(folder)
-    manifest = {"format": FORMAT, "shards": shards.name, **contents}
+    # The oldest format that can say it, so that earlier releases read what they can.
+    version = 2 if any("split" in entry for entry in contents["tensors"].values()) else 1
+    manifest = {"format": version, "shards": shards.name, **contents}
     write_atomically(shards.parent / MANIFEST, _sealed(manifest), shards / "manifest.draft")
 
 

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import math
 import random
 from collections import defaultdict
 from collections.abc import Callable
@@ -10,14 +9,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.distributed.tensor import DeviceMesh, DTensor
+from torch.distributed.tensor import DeviceMesh
 
 from zfx import torch_private
 from zfx.checkpoint.errors import CheckpointError
 from zfx.checkpoint.tensor_file import Source
 from zfx.engine.compiled_model import Engine
-from zfx.ir.layout import Slot
 from zfx.optim.base import GraphOptimizer
+from zfx.parameters.parts import new_part, part_of
 from zfx.parameters.sharded import Master, Wrapper
 
 logger = logging.getLogger("zfx")
@@ -69,10 +68,7 @@ def local_rows(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
     """This rank's part of a tensor, and at which element of the whole it starts."""
     with torch_private.without_torch_function():
         local = torch_private.local_tensor(tensor).detach()
-    if not isinstance(tensor, DTensor) or not tensor.placements[0].is_shard():
-        return local, 0
-    mesh, shape = tensor.device_mesh, tuple(tensor.shape)
-    return local, min(Slot("", shape, 0, mesh.size()).chunk * mesh.get_local_rank(), math.prod(shape))
+    return local, part_of(tensor).start
 
 
 def fill(tensor: torch.Tensor, source: Source, release: Callable[[torch.Tensor], None] = lambda _: None) -> None:
@@ -83,11 +79,8 @@ def fill(tensor: torch.Tensor, source: Source, release: Callable[[torch.Tensor],
 
 
 def read_sharded(source: Source, mesh: DeviceMesh | None, device: torch.device) -> torch.Tensor:
-    slot = Slot("", source.shape, 0, 1 if mesh is None else mesh.size())
-    local = torch.empty(
-        slot.shard_shape(0 if mesh is None else mesh.get_local_rank()), dtype=source.dtype, device=device
-    )
-    tensor = Wrapper(slot, mesh, sharded=True).plain(local)
+    part = new_part(source.shape, mesh)
+    tensor = Wrapper(part.slot, mesh, sharded=True).plain(torch.empty(part.shape, dtype=source.dtype, device=device))
     fill(tensor, source)
     return tensor
 

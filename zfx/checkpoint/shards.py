@@ -1,5 +1,6 @@
 """Which rank's file holds which rows of a tensor: what a rank writes, and how any rank reads it back."""
 
+import collections
 import contextlib
 import json
 import math
@@ -16,6 +17,7 @@ from zfx.checkpoint.errors import CheckpointError
 from zfx.checkpoint.tensor_file import DTYPE_NAMES, DTYPES, Fingerprint, Source, open_file, verify_file, write_file
 from zfx.errors import OptionError
 from zfx.ir.layout import Slot
+from zfx.parameters.parts import Part, is_contiguous_part, part_of, shard_axis
 
 
 def _own_values_key(rank: int) -> str:
@@ -23,27 +25,37 @@ def _own_values_key(rank: int) -> str:
 
 
 class RankWriter:
-    """Collects one rank's file. A *common* tensor is split by rows among all files, and an *own* one is kept whole."""
+    """Collects one rank's file. A *common* tensor is split among the files, and an *own* one is kept whole."""
 
     def __init__(self, rank: int, size: int, release: Callable[[torch.Tensor], None]) -> None:
         self.rank, self.size, self._release = rank, size, release
         self.common: dict[str, dict[str, Any]] = {}
+        self._turns: collections.Counter[range] = collections.Counter()
+        """How many bytes each replica's files have been given."""
         self._pieces: dict[str, Source] = {}
         self._offsets: dict[str, dict[str, list[int]]] = {}
 
     def add_common(self, tensor: torch.Tensor, name: str) -> str:
         """`tensor` is sharded, or the same on all ranks."""
-        local, slot = self._local(tensor, name), Slot(name, tuple(tensor.shape), 0, self.size)
-        key = self._unused(name)
-        self.common[key] = {"dtype": DTYPE_NAMES[local.dtype], "shape": slot.shape}
-        if not (isinstance(tensor, DTensor) and tensor.placements[0].is_shard()):
-            local = slot.shard_of(local, self.rank)
-        if local.numel() and (slot.shape or self.rank == 0):
-            self._add(key, local, self.rank * slot.rows_per_rank)
+        local, key, files = self._local(tensor, name), self._unused(name), range(self.size)
+        entry = self.common[key] = {"dtype": DTYPE_NAMES[local.dtype], "shape": tuple(tensor.shape)}
+        if shard_axis(tensor) is None:
+            part = Part(Slot(name, entry["shape"], 0, self.size), self.rank)
+            local = part.of(local)
+        else:
+            part = part_of(tensor)
+            # Replicas take turns, so that each shard is written once and all ranks write as much.
+            replicas = (files[first : first + part.slot.ways] for first in files[:: part.slot.ways])
+            files = min(replicas, key=self._turns.__getitem__)
+            self._turns[files] += part.slot.numel * local.itemsize
+        if part.slot.flat or len(files) < self.size:
+            entry["split"] = {"first": files.start, "ways": len(files), "flat": part.slot.flat}
+        if local.numel() and self.rank in files and (part.slot.shape or self.rank == 0):
+            self._add(key, local, part.number * part.slot.rows_per_rank)
         return key
 
     def add_own(self, tensor: torch.Tensor, name: str) -> str:
-        if isinstance(tensor, DTensor) and tensor.placements[0].is_shard():
+        if shard_axis(tensor) is not None:
             return self.add_common(tensor, name)
         key = self._unused(f"rank-{self.rank}/{name}")
         self._add(key, self._local(tensor, name), 0)
@@ -56,9 +68,9 @@ class RankWriter:
 
     def _local(self, tensor: torch.Tensor, name: str) -> torch.Tensor:
         if isinstance(tensor, DTensor):
-            mesh, placement = tensor.device_mesh, tensor.placements[0]
-            fits = (mesh.size(), mesh.get_local_rank(0)) == (self.size, self.rank) and placement.is_shard(0)
-            if mesh.ndim > 1 or not (fits or placement.is_replicate()):
+            part = part_of(tensor)
+            fits = (self.size % part.slot.ways, self.rank % part.slot.ways) == (0, part.number)
+            if not is_contiguous_part(tensor) or not fits:
                 raise OptionError(f"Can't save {name}, which isn't sharded as the model is: pass its full_tensor().")
         with torch_private.without_torch_function():
             local = torch_private.local_tensor(tensor).detach()
@@ -130,12 +142,13 @@ class Checkpoint:
             return self._file(rank)[key]
         entry = self.manifest["tensors"][key]
         shape = tuple(entry["shape"])
-        chunk = Slot(key, shape, 0, self.size).chunk
+        split = entry.get("split", {"first": 0, "ways": self.size, "flat": False})
+        chunk = Slot(key, shape, 0, split["ways"], split["flat"]).chunk
 
         def blocks(start: int, stop: int) -> Iterator[torch.Tensor]:
             for holder in range(start // chunk, math.ceil(stop / chunk)) if start < stop else ():
-                first = holder * chunk
-                yield from self._file(holder)[key].blocks(max(start - first, 0), min(stop - first, chunk))
+                first, piece = holder * chunk, self._file(split["first"] + holder)[key]
+                yield from piece.blocks(max(start - first, 0), min(stop - first, chunk))
 
         return Source(shape, DTYPES[entry["dtype"]], blocks)
 

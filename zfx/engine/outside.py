@@ -5,6 +5,7 @@ arrive at the parameter by another road. They wait for the rest of their bucket,
 """
 
 import collections
+import math
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, cast
@@ -19,7 +20,7 @@ from zfx.engine.lazy_weights import BUCKETS_KEPT, Gatherer, LazyWeight, Place
 from zfx.engine.lending import run_hooks
 from zfx.errors import ZfxError
 from zfx.ir.dtypes import MATMUL_FUNCTIONS
-from zfx.parameters import mirrors, op_names
+from zfx.parameters import op_names, parts
 from zfx.parameters.sharded import Master
 
 if TYPE_CHECKING:
@@ -163,11 +164,12 @@ def _whole_gradient(gradient: torch.Tensor) -> torch.Tensor:
     """A sharded gradient, as from `to_local()`, is that of all ranks together. So it must survive the average."""
     if not isinstance(gradient, DTensor):
         return gradient.to_dense()
-    local, size = torch_private.local_tensor(gradient), gradient.device_mesh.size()
-    if not mirrors.is_sharded(gradient):
-        return local * size if gradient.placements[0].is_partial() else local
+    local, mesh = torch_private.local_tensor(gradient), gradient.device_mesh
+    size = math.prod(mesh.size(axis) for axis, p in enumerate(gradient.placements) if not p.is_replicate())
+    if not parts.is_sharded(gradient):
+        return local * size
     whole = local.new_zeros(gradient.shape)
-    mirrors.own_rows(whole, gradient).copy_(local * size)
+    parts.own_rows(whole, gradient).copy_(local * size)
     return whole
 
 
@@ -204,7 +206,7 @@ class _Widened(LazyWeight):
         master = state.parameters[place.slot]
         with torch_private.without_torch_function():
             values = state.bucket.slots[place.slot].view(place.gatherer.read(place)).to(like.dtype)
-            mirrors.own_rows(values, master).copy_(torch_private.local_tensor(master).detach())
+            parts.own_rows(values, master).copy_(torch_private.local_tensor(master).detach())
         cast(_Gatherer, place.gatherer).widened.append(values)
         return values.as_strided(like.shape, like.stride(), like.storage_offset())
 

@@ -14,6 +14,7 @@ from zfx import torch_private
 from zfx.errors import OptionError
 from zfx.parameters import mirrors
 from zfx.parameters.full_tensor import gather_whole
+from zfx.parameters.parts import own_rows
 from zfx.runtime.comm.groups import World
 
 if TYPE_CHECKING:
@@ -140,7 +141,7 @@ class Ties:
             for name, values in shared.items():
                 master = self.engine.masters[name]
                 rows = _rows(master)
-                rows.data.copy_(values if values.shape == rows.shape else mirrors.own_rows(values, master))
+                rows.data.copy_(values if values.shape == rows.shape else own_rows(values, master))
                 torch.autograd.graph.increment_version(master)
                 self._versions[name] = mirrors.versions([master])
 

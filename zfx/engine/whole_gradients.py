@@ -7,7 +7,8 @@ import torch
 
 from zfx import torch_private
 from zfx.errors import ZfxError
-from zfx.parameters.full_tensor import gather_whole, is_sharded
+from zfx.parameters.full_tensor import gather_whole
+from zfx.parameters.parts import is_sharded
 from zfx.parameters.sharded import distribute_like
 
 if TYPE_CHECKING:

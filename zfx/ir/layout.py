@@ -1,8 +1,8 @@
 """Where each parameter lies in the flat buffers that ranks exchange.
 
-A bucket's *shard* holds one rank's rows of each of its parameters, one slot after another. Its *whole* buffer is
-`ways` times as long and holds each parameter in one piece, at `ways` times its shard offset, so a weight is a plain
-view of it. The layout follows from the model and the options alone, never from a trace.
+A bucket's *shard* holds one rank's part of each of its parameters, one slot after another. Its *whole* buffer is
+`ways` times as long and holds each parameter in one piece, at about `ways` times its shard offset, so a weight is a
+plain view of it. The layout follows from the model and the options alone, never from a trace.
 """
 
 import math
@@ -19,6 +19,8 @@ from zfx.ir.mesh import REPLICATE, SHARD, Mesh
 from zfx.options import Options
 
 SLOT_ALIGNMENT = 8  # elements: 16-byte accesses for 16-bit types
+# Padding, in all ranks' shards together, that is worth having whole rows or aligned shards: a number or a share.
+FREE_PADDING, PADDING_FOR_ROWS, PADDING_FOR_ALIGNMENT = 56, 0.02, 0.01
 BUCKETS_PER_MODEL = 32
 CRUMBS_PER_BUCKET = 64
 LARGEST_DEFAULT_BUCKET = 1 << 25
@@ -45,29 +47,41 @@ class Slot:
     shape: tuple[int, ...]
     offset: int
     ways: int
+    flat: bool = False
+    """Whether it is flattened first, so that each element counts as a row."""
+
+    @staticmethod
+    def even(name: str, shape: tuple[int, ...], ways: int) -> "Slot":
+        """By rows where they split evenly, and otherwise flat."""
+        rows, flat = Slot(name, shape, 0, ways), Slot(name, shape, 0, ways, flat=True)
+        return rows if (rows.chunk - flat.chunk) * ways <= max(FREE_PADDING, PADDING_FOR_ROWS * rows.numel) else flat
 
     @cached_property
     def numel(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def split_shape(self) -> tuple[int, ...]:
+        return (self.numel,) if self.flat else self.shape
+
     @cached_property
     def rows_per_rank(self) -> int:
-        return -(-self.shape[0] // self.ways) if self.shape else 1
+        return -(-self.split_shape[0] // self.ways) if self.shape else 1
 
     @cached_property
     def chunk(self) -> int:
         """Elements per rank, padding included."""
-        return self.rows_per_rank * math.prod(self.shape[1:])
+        return self.rows_per_rank * math.prod(self.split_shape[1:])
 
     @property
     def whole_offset(self) -> int:
-        return self.offset * self.ways
+        return _aligned(self.offset * self.ways)
 
     def rows(self, part: int) -> range:
-        return range(self.shape[0])[part * self.rows_per_rank : (part + 1) * self.rows_per_rank]
+        return range(self.split_shape[0])[part * self.rows_per_rank : (part + 1) * self.rows_per_rank]
 
     def shard_shape(self, part: int) -> tuple[int, ...]:
-        return (len(self.rows(part)), *self.shape[1:]) if self.shape else ()
+        return (len(self.rows(part)), *self.split_shape[1:]) if self.shape else ()
 
     def length(self, part: int) -> int:
         return math.prod(self.shard_shape(part))
@@ -82,8 +96,8 @@ class Slot:
         """The rows of a whole parameter that belong to `part`."""
         if not self.shape:
             return tensor
-        start = min(part * self.rows_per_rank, self.shape[0])
-        return tensor[start : start + self.rows_per_rank]
+        rows = self.rows(part)
+        return (tensor.reshape(-1) if self.flat else tensor)[rows.start : rows.stop]
 
 
 @dataclass(frozen=True)
@@ -171,14 +185,27 @@ def plan_layout(parameters: Sequence[Parameter], options: Options, world_size: i
     position = {parameter.name: index for index, parameter in enumerate(parameters)}
     groups.sort(key=lambda item: position[item[0][0].name])
 
-    buckets = []
-    for index, (group, kind) in enumerate(groups):
-        slots, offset = [], 0
-        for parameter in group:
-            slots.append(Slot(parameter.name, parameter.shape, offset, ways))
-            offset += -(-slots[-1].chunk // SLOT_ALIGNMENT) * SLOT_ALIGNMENT
-        buckets.append(Bucket(index, tuple(slots), max(offset, SLOT_ALIGNMENT), ways, *kind))
+    buckets = (Bucket(index, *_place(group, ways), ways, *kind) for index, (group, kind) in enumerate(groups))
     return Layout(tuple(buckets), world_size, ways, mesh.size(REPLICATE))
+
+
+def _place(parameters: Sequence[Parameter], ways: int) -> tuple[tuple[Slot, ...], int]:
+    """The slots, and the length of a shard."""
+
+    def padded(offset: int, numel: int) -> int:
+        is_cheap = (_aligned(offset) - offset) * ways <= max(FREE_PADDING, PADDING_FOR_ALIGNMENT * numel)
+        return _aligned(offset) if is_cheap else offset
+
+    slots, end = [], 0
+    for parameter in parameters:
+        slot = replace(Slot.even(parameter.name, parameter.shape, ways), offset=padded(end, parameter.numel))
+        slots.append(slot)
+        end = max(slot.offset + slot.chunk, -(-(slot.whole_offset + slot.numel) // ways))
+    return tuple(slots), padded(max(end, 1), _size(parameters))
+
+
+def _aligned(offset: int) -> int:
+    return -(-offset // SLOT_ALIGNMENT) * SLOT_ALIGNMENT
 
 
 def _size(parameters: Sequence[Parameter]) -> int:

@@ -6,7 +6,8 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from zfx.errors import ZfxError
-from zfx.parameters.pickling import refuse_other_rows
+from zfx.parameters.parts import is_flat
+from zfx.parameters.pickling import is_unpickled, refuse_other_rows
 from zfx.parameters.references import Reference, master_of
 from zfx.parameters.sharded import Master, distribute_like
 from zfx.parameters.tensors import Derived
@@ -40,11 +41,12 @@ def follow_load(optimizer: torch.optim.Optimizer) -> None:
         for master, state in optimizer.state.items()
         if isinstance(master, Master) and isinstance(master, DTensor)
         for key, value in state.items()
-        if type(value) in (DTensor, torch.Tensor) and key not in COUNTERS
+        if (is_unpickled(value) or type(value) is torch.Tensor) and key not in COUNTERS
     ]
     refuse_other_rows((f"The optimizer's {key}", value, master) for master, key, value in loaded)
     for master, key, value in loaded:
         if isinstance(value, DTensor):
+            value = optimizer.state[master][key] = distribute_like(value, master) if is_flat(master) else value
             value.__class__ = Derived
         elif value.shape == master.shape:
             optimizer.state[master][key] = _like_master(key, value, master, optimizer)

@@ -6,9 +6,8 @@ from typing import Any
 import torch
 
 from zfx import torch_private
-from zfx.ir.layout import Slot
 from zfx.parameters import mirrors
-from zfx.parameters.mirrors import is_sharded
+from zfx.parameters.parts import is_sharded, own_rows, part_of
 from zfx.runtime.comm.collectives import ALL_GATHER
 from zfx.runtime.comm.groups import World, join_world
 from zfx.runtime.comm.rank_sync import lost_contact
@@ -28,12 +27,12 @@ def gather_whole(tensor: torch.Tensor, world: World) -> torch.Tensor:
         return local.to(world.device.torch_device, copy=True)
     if not math.prod(shape):
         return local.new_empty(shape, device=world.device.torch_device)
-    slot = Slot("", shape, 0, world.size)
-    whole = torch.empty(world.size, slot.chunk, dtype=local.dtype, device=world.device.torch_device)
+    slot = part_of(tensor).slot
+    whole = torch.empty(slot.ways, slot.chunk, dtype=local.dtype, device=world.device.torch_device)
     own = torch.zeros_like(whole[0])
     own[: local.numel()] = local.flatten()
     try:
-        ALL_GATHER(whole.view(-1).view(torch.uint8), own.view(torch.uint8), group=world.gather_group)
+        ALL_GATHER(whole.view(-1).view(torch.uint8), own.view(torch.uint8), group=world.shard_group(slot.ways))
     except RuntimeError as error:
         raise lost_contact("the all_gather of a whole parameter", error) from error
     result = slot.view(whole.view(-1))
@@ -49,9 +48,9 @@ def scatter_whole(whole: torch.Tensor, target: torch.Tensor, world: World, sourc
     with torch_private.without_torch_function():
         local = torch_private.local_tensor(target).detach()
         whole = whole.detach().to(world.device.torch_device).contiguous()
-        own = mirrors.own_rows(whole, target).clone() if mirrors.is_rounded(target) else None
+        own = own_rows(whole, target).clone() if mirrors.is_rounded(target) else None
         world.broadcast(whole, "the broadcast of an edited weight", source)
-        rows = mirrors.own_rows(whole, target)
+        rows = own_rows(whole, target)
         # What the source read from a mirror, or saved from one, holds this rank's rows rounded.
         if own is not None and (home := mirrors.home_of(target)) and torch.equal(rows, own.to(home[0].bucket.dtype)):
             rows = own

@@ -11,14 +11,15 @@ from torch.distributed.tensor import DTensor
 from zfx import torch_private
 from zfx.errors import ZfxError
 from zfx.parameters import mirrors, op_names
+from zfx.parameters.flat import suits_dispatcher
 from zfx.parameters.full_tensor import gather_whole, mark_edited, scatter_whole, world_of
 from zfx.parameters.op_names import call_with, name_of, tensors_in
+from zfx.parameters.parts import is_contiguous_part, is_flat, own_rows, placements_on
 from zfx.parameters.pickling import refuse_other_rows
 from zfx.parameters.tensors import (
     Derived,
     Piece,
     Shard,
-    is_by_rows,
     is_exact_scalar,
     parts_of,
     wholes_of,
@@ -31,15 +32,17 @@ def run_edit(func: Any, args: tuple, kwargs: dict[str, Any], tensors: list[Any],
         sources = zip(tensors_in(args[1:2]), shards, strict=False)
         refuse_other_rows((f"A tensor of shape {tuple(source.shape)}", source, shard) for source, shard in sources)
     by_rows = all(isinstance(t, DTensor) or (is_exact_scalar(t) and name != "copy_") for t in tensors)
-    by_rows = by_rows and op_names.is_elementwise(name)
+    by_rows = by_rows and op_names.is_elementwise(name) and suits_dispatcher(name, args, kwargs)
     is_mirrored = any(map(mirrors.needs_updates, shards))
     is_mirrored = is_mirrored and all(mirrors.is_known(parts_of(tensor)[0]) for tensor in tensors)
-    if name.startswith("_amp_foreach_") or (by_rows and not is_mirrored) or not all(map(is_by_rows, shards)):
+    if name.startswith("_amp_foreach_") or (by_rows and not is_mirrored) or not all(map(is_contiguous_part, shards)):
         for target in targets:
             mirrors.drop_mirror(target)
             if "_foreach_" in name:
                 torch.autograd.graph.increment_version(target)  # These bump no DTensor's version.
-        return _reported(func(*args, **kwargs), shards, is_mirrored=False)
+        flat = [] if suits_dispatcher(name, args, kwargs) else filter(is_flat, tensors)
+        wholes = {id(t): t.redistribute(placements=placements_on(t.device_mesh, sharded=False)) for t in flat}
+        return _reported(call_with(wholes, func, args, kwargs), shards, is_mirrored=False)
     # What a rank computed for itself is its own, as under DDP.
     if by_rows or all(isinstance(shard, Derived) and mirrors.is_known(shard) for shard in shards):
         return _reported(_edit_alone(func, args, kwargs, tensors, targets), shards, is_mirrored=True)
@@ -89,9 +92,10 @@ class _Edit:
     def keep_own_rows(self) -> None:
         for key, shard in self.shards.items():
             whole, local = self.wholes[key].detach(), torch_private.local_tensor(shard)
-            if shard.placements[0].is_partial() and shard.placements[0].reduce_op == "sum":
-                whole = whole if world_of(shard).rank == 0 else torch.zeros_like(whole)
-            local.data.copy_(mirrors.own_rows(whole, shard))
+            for axis, placement in enumerate(shard.placements):
+                if placement.is_partial("sum") and shard.device_mesh.get_local_rank(axis):
+                    whole = torch.zeros_like(whole)
+            local.data.copy_(own_rows(whole, shard))
             torch.autograd.graph.increment_version(shard)
             mirrors.update_mirror(shard, whole)
 

@@ -7,10 +7,9 @@ mirror of its own. An edit that reaches only the rows outdates it. Torch functio
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
 
 from zfx import torch_private
-from zfx.ir.layout import Slot
+from zfx.parameters.parts import is_partial, is_sharded, own_rows
 
 
 class _Notes(dict[str, Any]):
@@ -38,17 +37,6 @@ def version_of(tensor: torch.Tensor) -> int:
     """Tensors that were made in inference mode count no edits."""
     parts = (tensor, torch_private.local_tensor(tensor))
     return sum(torch_private.version(part) for part in parts if not part.is_inference())
-
-
-def is_sharded(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor, DTensor) and tensor.placements[0].is_shard() and tensor.device_mesh.size() > 1
-
-
-def own_rows(whole: torch.Tensor, like: Any) -> torch.Tensor:
-    if not is_sharded(like):
-        return whole
-    mesh = like.device_mesh
-    return Slot("", tuple(whole.shape), 0, mesh.size()).shard_of(whole, mesh.get_coordinate()[0])
 
 
 def source_of(tensor: Any) -> Any:
@@ -82,7 +70,7 @@ def needs_updates(tensor: Any) -> bool:
 def is_known(tensor: Any) -> bool:
     """Whether `known_whole` can give it."""
     if not is_sharded(tensor):
-        return not isinstance(tensor, DTensor) or not tensor.placements[0].is_partial()
+        return not is_partial(tensor)
     if not has_room(tensor):
         return False
     if (home := home_of(tensor)) is not None:

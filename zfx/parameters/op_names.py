@@ -52,6 +52,15 @@ def ignores_values(func: Any, name: str) -> bool:
     return name in DESCRIPTIONS or (name.startswith(("is_", "_is_", "_has_")) and name not in TO_PYTHON)
 
 
+def sums_everything(name: str, args: tuple, kwargs: dict[str, Any]) -> bool:
+    """Whether one of SUMS gives a scalar, and takes a matrix for a vector."""
+    order, *dims = [*args[1:], None] if name != "sum" else [None, *args[1:]]
+    order = kwargs.get("p", kwargs.get("ord", order))
+    if order == "nuc" or (name == "linalg_norm" and order is not None):
+        return False
+    return all(item is None or item is False for item in (*dims, *map(kwargs.get, ("dim", "axis", "keepdim"))))
+
+
 def is_collective(func: Any) -> bool:
     return (getattr(func, "__module__", None) or "").startswith("torch.distributed")
 

@@ -14,6 +14,16 @@ from zfx.parameters import mirrors
 from zfx.parameters.full_tensor import gather_whole, world_of
 
 
+class Unpickled:
+    """Marks what a file gives in the place of a plain DTensor."""
+
+    __slots__ = ()
+
+
+def is_unpickled(value: Any) -> bool:
+    return type(value) is DTensor or isinstance(value, Unpickled)
+
+
 def shared_whole(tensor: Any, device: torch.device) -> torch.Tensor:
     """A plain copy. Aliases of one weight share it for as long as anyone holds it, so that ties show in a file."""
     source = mirrors.source_of(tensor)
@@ -51,12 +61,12 @@ def refuse_other_rows(pairs: Iterable[tuple[str, Any, Any]]) -> None:
 
     torch takes a shard for the rows of whichever rank holds it.
     """
-    loaded = [pair for pair in pairs if type(pair[1]) is DTensor and isinstance(pair[2], DTensor)]
+    loaded = [pair for pair in pairs if is_unpickled(pair[1]) and isinstance(pair[2], DTensor)]
     if not loaded:
         return
     with torch_private.without_torch_function(), world_of(loaded[0][2]).all_or_none("loading sharded tensors"):
         for name, value, target in loaded:
-            theirs, ours = (_part(tensor.device_mesh) for tensor in (value, target))
+            theirs, ours = (_part(tensor) for tensor in (value, target))
             if theirs != ours and not all(placement.is_replicate() for placement in value.placements):
                 raise ZfxError(
                     f"{name} holds only the rows of {theirs}, so {ours} can't load it. Have each rank load the file "
@@ -64,5 +74,6 @@ def refuse_other_rows(pairs: Iterable[tuple[str, Any, Any]]) -> None:
                 )
 
 
-def _part(mesh: Any) -> str:
-    return f"rank {', '.join(map(str, mesh.get_coordinate() or ()))} of {mesh.size()}"
+def _part(tensor: Any) -> str:
+    mesh = tensor.device_mesh
+    return f"rank {(mesh.get_coordinate() or [None])[-1]} of {mesh.size(-1)}"

@@ -9,8 +9,8 @@ from torch.distributed.tensor import DTensor
 from zfx import torch_private
 from zfx.errors import ZfxError
 from zfx.parameters import mirrors, op_names
-from zfx.parameters.mirrors import is_sharded
 from zfx.parameters.op_names import call_with, name_of, tensors_in
+from zfx.parameters.parts import is_sharded
 from zfx.parameters.pickling import shared_whole
 from zfx.parameters.recipes import Recipe, attach_recipe, combine, recipe_in
 from zfx.parameters.tensors import (
@@ -30,6 +30,8 @@ from zfx.parameters.tensors import (
 def alias_of(tensor: Shard) -> Shard:
     with torch.inference_mode(tensor.is_inference()):  # Autograd is about to give it the same version counter.
         alias: Any = tensor.detach()
+        # DTensor's own has a counter of its own, and would hide what `dcp.load` writes through `to_local()`.
+        torch_private.set_local_tensor(alias, torch_private.local_tensor(tensor).detach())
     alias.__class__ = Derived if isinstance(tensor, Derived) else GuardedShard
     mirrors.note(alias, source=mirrors.source_of(tensor))
     mirrors.give_memory(alias)

@@ -12,15 +12,16 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from zfx.parameters import in_place, mirrors, op_names, reads
+from zfx.parameters.flat import suits_dispatcher
 from zfx.parameters.full_tensor import scatter_whole, world_of
-from zfx.parameters.mirrors import is_sharded
 from zfx.parameters.op_names import name_of, tensors_in
+from zfx.parameters.parts import is_contiguous_part, is_flat, is_sharded
 from zfx.parameters.tensors import (
+    Derived,
     GuardedShard,
     Piece,
     Routed,
     Shard,
-    is_by_rows,
     is_exact_scalar,
     needs_gradient,
     parts_of,
@@ -48,7 +49,7 @@ def run_as_if_whole(func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     if isinstance(first, Shard | Piece) and args:
         if name in op_names.FACTORIES:
             if name == "new_empty" and "device" in kwargs and args[1:] == (first.shape,) and isinstance(first, Shard):
-                return func(*args, **kwargs)  # torch.distributed.checkpoint stages a shard so.
+                return _staged(func, args, kwargs)
             return func(torch.empty(0, dtype=first.dtype, device=first.device), *args[1:], **kwargs)
         if name in op_names.POINTERS:
             # That a shard has no address is how torch knows it. It gets one when a writer asks for its storage.
@@ -56,9 +57,13 @@ def run_as_if_whole(func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
             return func(reads.pinned(first), *args[1:], **kwargs) if has_memory else 0
         if name in op_names.RANDOM_FACTORIES and isinstance(first, GuardedShard):
             return _random_like(func, args, kwargs)
-        if op_names.may_be_view(name) and not needs_gradient(first) and is_by_rows(parts_of(first)[0]):
+        if op_names.may_be_view(name) and not needs_gradient(first) and is_contiguous_part(parts_of(first)[0]):
             return reads.as_view(func, args, kwargs)
-    if written or name in op_names.TO_PYTHON or not _suits_dtensor(name, tensors):
+    if (
+        written
+        or name in op_names.TO_PYTHON
+        or not (_suits_dtensor(name, tensors) and suits_dispatcher(name, args, kwargs))
+    ):
         return reads.read(func, args, kwargs)
     is_mirrored = any(map(mirrors.has_room, tensors)) and all(map(mirrors.is_known, tensors))
     # Of other ops, DTensor gets few right if rows are split unevenly.
@@ -76,6 +81,15 @@ def _suits_dtensor(name: str, tensors: list[Any]) -> bool:
         return False  # A rank's gradient is its own, where a DTensor's is that of all ranks.
     scalars = [tensor for tensor in tensors if not isinstance(tensor, DTensor)]
     return not scalars or (op_names.is_elementwise(name) and all(map(is_exact_scalar, scalars)))
+
+
+def _staged(func: Any, args: tuple, kwargs: dict[str, Any]) -> torch.Tensor:
+    """torch.distributed.checkpoint stages a shard in a new tensor of its shape."""
+    if not is_flat(args[0]):
+        return func(*args, **kwargs)
+    staged = torch.empty_like(args[0], **kwargs)
+    staged.__class__ = Derived
+    return staged
 
 
 def _random_like(func: Any, args: tuple, kwargs: dict[str, Any]) -> torch.Tensor:

@@ -11,17 +11,17 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DeviceMesh, DTensor, Replicate, Shard
+from torch.distributed.tensor import DeviceMesh, DTensor
 from torch.utils.hooks import RemovableHandle
 
 from zfx import torch_private
 from zfx.errors import ZfxError
 from zfx.ir.layout import Slot
 from zfx.parameters import mirrors
-from zfx.parameters.op_names import POINTERS, TO_PYTHON, call_with, name_of, tensors_in
-from zfx.parameters.pickling import for_pickle
+from zfx.parameters.op_names import POINTERS, TO_PYTHON, call_with, is_elementwise, name_of, tensors_in
+from zfx.parameters.parts import is_flat, is_sharded, part_of, placements_on
 from zfx.parameters.routing import run_as_if_whole
-from zfx.parameters.tensors import Derived, GuardedShard, Leading
+from zfx.parameters.tensors import Derived, GuardedShard, Leading, gathered
 
 OWN_PROPERTIES = ("grad", "requires_grad", "is_leaf", "grad_fn", "_version", "grad_dtype", "shape", "ndim")
 NOT_THE_USERS = {"gradient_hooks", "accumulation_hooks", "_is_param"}
@@ -63,7 +63,7 @@ class Tracked:
 
 
 def _set_free(alias: torch.Tensor) -> None:
-    is_mirrored = mirrors.is_sharded(alias) and mirrors.is_known(alias)
+    is_mirrored = is_sharded(alias) and mirrors.is_known(alias)
     mirror = mirrors.known_whole(alias, copy=True) if is_mirrored else None
     local = torch_private.local_tensor(alias)
     local.data = local.clone()
@@ -162,9 +162,13 @@ def _register(hooks: dict[int, Callable[..., Any]], hook: Callable[..., Any]) ->
     return handle
 
 
+def _ignores_places(op: Any) -> bool:
+    return (name := name_of(op)) in ("detach", "alias", "_to_copy") or is_elementwise(name)
+
+
 class MasterShard(Master, GuardedShard):
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._like(for_pickle(self)).__reduce_ex__(protocol)
+        return self._like(self.for_pickle()).__reduce_ex__(protocol)
 
     @classmethod
     @torch_private.without_dynamo
@@ -174,13 +178,15 @@ class MasterShard(Master, GuardedShard):
         if torch_private.has_torch_function_on() and torch_private.in_custom_function():
             return func(*args, **kwargs)
         masters = [tensor for tensor in tensors_in((*args, *kwargs.values())) if isinstance(tensor, MasterShard)]
+        if torch_private.has_torch_function_on() and any(map(is_flat, masters)) and not _ignores_places(func):
+            raise ZfxError(f"{func} can't take a sharded weight inside torch.func: pass it the weight's full_tensor().")
         plain = {id(master): torch_private.plain_dtensor(master) for master in masters}
         with torch_private.without_torch_function():
             result = call_with(plain, func, args, kwargs)
         return next((master for master in masters if plain[id(master)] is result), result)
 
     def redistribute(self, device_mesh: Any = None, placements: Any = None, **options: Any) -> DTensor:
-        if self.requires_grad and torch.is_grad_enabled() and placements and placements[0].is_replicate():
+        if self.requires_grad and torch.is_grad_enabled() and placements and all(p.is_replicate() for p in placements):
             # DTensor's backward would take all ranks' gradients to be equal.
             return DTensor.from_local(self.full_tensor(), self.device_mesh, placements)
         with torch_private.without_torch_function():
@@ -221,16 +227,19 @@ class TrackedTensor(Tracked, torch.Tensor):
 
 
 def distribute_like(value: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    """Gives a whole tensor, which all ranks have, the placement of `like`. Nothing is sent."""
-    if isinstance(value, DTensor) and isinstance(like, DTensor):
-        return value.redistribute(like.device_mesh, like.placements)
+    """Gives a whole tensor, which all ranks have, the placement of `like`. Only a DTensor may be sent."""
     if not isinstance(like, DTensor):
         return value
-    mesh, (placement,) = like.device_mesh, like.placements
-    ways = mesh.size() if placement.is_shard() else 1
-    rows = Slot("", tuple(value.shape), 0, ways).shard_of(value, mesh.get_local_rank() % ways)
-    local = rows.to(torch_private.local_tensor(like).device)
-    spec = torch_private.dtensor_spec(mesh, placement, value.shape, value.dtype)
+    mesh, placements = like.device_mesh, torch_private.placements(like)
+    if isinstance(value, DTensor):
+        if not is_flat(value) and not is_flat(like):
+            return value.redistribute(mesh, placements)
+        if part_of(value) == part_of(like):
+            return value
+        with torch_private.without_torch_function():
+            value = gathered(value)
+    local = part_of(like).of(value).to(torch_private.local_tensor(like).device)
+    spec = torch_private.dtensor_spec(mesh, placements, value.shape, value.dtype)
     return Derived.__new__(Derived, local, spec, requires_grad=False)
 
 
@@ -239,13 +248,14 @@ class Wrapper:
 
     def __init__(self, slot: Slot, mesh: DeviceMesh | None, sharded: bool) -> None:
         self._slot, self._mesh = slot, mesh
-        self._placement = Shard(0) if sharded and slot.shape else Replicate()
+        self._sharded = sharded and bool(slot.shape)
         self._specs: dict[torch.dtype, Any] = {}
 
     def _spec(self, dtype: torch.dtype) -> Any:
         if dtype not in self._specs:
             assert self._mesh is not None
-            self._specs[dtype] = torch_private.dtensor_spec(self._mesh, self._placement, self._slot.shape, dtype)
+            placements = placements_on(self._mesh, self._sharded)
+            self._specs[dtype] = torch_private.dtensor_spec(self._mesh, placements, self._slot.shape, dtype)
         return self._specs[dtype]
 
     def _wrap(self, local: torch.Tensor, shard_class: Any, tensor_class: Any) -> Any:

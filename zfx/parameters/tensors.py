@@ -9,9 +9,10 @@ from torch.distributed.tensor import DTensor
 from zfx import torch_private
 from zfx.errors import ZfxError
 from zfx.parameters import mirrors, op_names
+from zfx.parameters.flat import MayBeFlat
 from zfx.parameters.full_tensor import gather_whole, world_of
-from zfx.parameters.mirrors import is_sharded
-from zfx.parameters.pickling import for_pickle
+from zfx.parameters.parts import is_contiguous_part, is_flat, is_sharded, placements_on
+from zfx.parameters.pickling import Unpickled, for_pickle
 from zfx.parameters.recipes import recipe_in
 
 
@@ -43,18 +44,32 @@ class Routed:
         return self.detach().clone().requires_grad_(self.requires_grad)
 
 
-class Shard(Routed, DTensor):
+class Shard(Routed, MayBeFlat):
     __slots__ = ()
     # torch.compile would take it for a plain DTensor, and go around its torch function.
     __tensor_flatten__ = torch_private.Absent()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return for_pickle(self).__reduce_ex__(protocol)
+        return self.for_pickle().__reduce_ex__(protocol)
+
+    def for_pickle(self) -> torch.Tensor:
+        copy = for_pickle(self)
+        if is_flat(copy):
+            copy.__class__ = Loaded
+        return copy
+
+    def redistribute(self, device_mesh: Any = None, placements: Any = None, **options: Any) -> DTensor:
+        if not is_flat(self) or placements is None:
+            return super().redistribute(device_mesh, placements, **options)
+        if list(map(type, placements)) == list(map(type, self.placements)):
+            return self
+        whole = DTensor.from_local(self.full_tensor(), self.device_mesh, placements_on(self.device_mesh, False))
+        return whole.redistribute(device_mesh, placements, **options)
 
     def full_tensor(self, *, grad_placements: Any = None) -> torch.Tensor:
         with torch_private.without_torch_function():
-            if not is_sharded(self) or not is_by_rows(self):
-                return differentiable(self, _gathered(self))
+            if not is_sharded(self) or not is_contiguous_part(self):
+                return differentiable(self, gathered(self))
             if mirrors.home_of(self) and mirrors.is_known(self) and not mirrors.is_rounded(self):
                 return differentiable(self, mirrors.known_whole(self, copy=True))
             _meet([self], "full_tensor")
@@ -73,8 +88,24 @@ class Derived(Shard):
     __slots__ = ()
 
 
+class Loaded(Unpickled, Derived):
+    """A flat tensor from a file. As with a plain DTensor, its mesh tells whose part it is."""
+
+    __slots__ = ()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        with torch_private.without_torch_function():
+            return DTensor.__reduce_ex__(self, protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return torch_private.with_local(self, torch_private.local_tensor(self).clone())
+
+
+torch.serialization.add_safe_globals([Loaded])
+
+
 # torch.distributed.checkpoint copies the slots that it finds under this name.
-GuardedShard.__slots__ = Derived.__slots__ = DTensor.__slots__  # type: ignore[assignment]
+GuardedShard.__slots__ = Derived.__slots__ = Loaded.__slots__ = DTensor.__slots__  # type: ignore[assignment]
 
 
 class Unsharded(Routed, torch.Tensor):
@@ -125,10 +156,6 @@ def needs_gradient(tensor: torch.Tensor) -> bool:
     return tensor.requires_grad and torch.is_grad_enabled()
 
 
-def is_by_rows(tensor: Any) -> bool:
-    return tensor.placements[0].is_replicate() or tensor.placements[0].is_shard(0)
-
-
 def is_exact_scalar(tensor: torch.Tensor) -> bool:
     return tensor.dim() == 0 and not isinstance(tensor, Piece) and recipe_in(tensor) is None
 
@@ -157,13 +184,13 @@ def differentiable(tensor: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
 
 
 def _meet(shards: list[Any], name: str) -> None:
-    what = "a weight" if is_by_rows(shards[0]) else "a value that is computed from sharded weights or gradients"
+    what = "a weight" if is_contiguous_part(shards[0]) else "a value that is computed from sharded weights or gradients"
     doing = f"reading {what}" if name in op_names.TO_PYTHON else f"{name} on {what}"
     world_of(shards[0]).sync.together(f"{doing} of shape {tuple(shards[0].shape)}")
 
 
-def _gathered(tensor: Any) -> torch.Tensor:
-    if isinstance(tensor, Shard) and is_by_rows(tensor):
+def gathered(tensor: Any) -> torch.Tensor:
+    if is_flat(tensor) or (isinstance(tensor, Shard) and is_contiguous_part(tensor)):
         return gather_whole(tensor, world_of(tensor)).to(tensor.device)
     with torch.no_grad():
         return DTensor.full_tensor(tensor).detach()
@@ -183,5 +210,5 @@ def wholes_of(tensors: list[Any], name: str, exact: bool = False) -> dict[int, t
     missing = {k: t for k, t in shards.items() if not mirrors.is_known(t) or (exact and is_sharded(t))}
     if ours := [tensor for tensor in missing.values() if isinstance(tensor, Shard)]:
         _meet(ours, name)
-    wholes = {key: _gathered(t) if key in missing else mirrors.known_whole(t) for key, t in shards.items()}
+    wholes = {key: gathered(t) if key in missing else mirrors.known_whole(t) for key, t in shards.items()}
     return {key: compute(wholes[id(mirrors.source_of(shard))]) for key, (shard, compute) in parts.items()}

@@ -12,6 +12,7 @@ from zfx.errors import OptionError
 from zfx.ir.layout import Parameter, describe_parameters, plan_layout
 from zfx.ir.setting import Setting, Strategy
 from zfx.options import Options
+from zfx.parameters.device_mesh import axis_sizes
 from zfx.pipeline import passes_for, rewrite
 from zfx.planning.budget import choose
 from zfx.planning.simulate.profiles import cost_model
@@ -45,7 +46,7 @@ def plan(
     a dict of keywords. `device` names a hardware profile or its file. With `accumulating`, the step is a micro-batch
     that finds the gradients of an earlier one. `optimizer` is "adamw", "adam", "amsgrad", "sgd" or "sgd-momentum".
     """
-    options = Options.from_keywords(**compile_options)
+    options = Options.from_keywords(**compile_options | {"mesh": axis_sizes(compile_options.get("mesh"))})
     return Report(Planner(model, inputs, options, world_size, device, optimizer).step(options.stage, accumulating))
 
 

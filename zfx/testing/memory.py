@@ -1,6 +1,7 @@
 """A simulated rank's flat buffers. Places are worked out here afresh, from the layout's offsets alone."""
 
 import functools
+import itertools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from zfx.ir.layout import Bucket
+from zfx.ir.layout import SLOT_ALIGNMENT, Bucket, Slot
 from zfx.ir.values import Span, Value
 
 
@@ -20,6 +21,10 @@ class Elements(NamedTuple):
     slot: Tensor
 
 
+def _start_in_whole(bucket: Bucket, slot: Slot) -> int:
+    return next(start for start in itertools.count(slot.offset * bucket.ways) if start % SLOT_ALIGNMENT == 0)
+
+
 @functools.lru_cache(maxsize=4096)
 def elements_of(bucket: Bucket, part: int | None, span: Span | None = None) -> Elements:
     """A span of one rank's shard, or with no `part` the whole bucket."""
@@ -27,10 +32,10 @@ def elements_of(bucket: Bucket, part: int | None, span: Span | None = None) -> E
     for number, slot in enumerate(bucket.slots):
         numbered = torch.arange(math.prod(slot.shape)).view(slot.shape)
         if part is not None and slot.shape:
-            chunks = numbered.chunk(bucket.ways)
+            chunks = (numbered.flatten() if slot.flat else numbered).chunk(bucket.ways)
             numbered = chunks[part] if part < len(chunks) else numbered[:0]
         count = numbered.numel()
-        in_whole = slot.offset * bucket.ways + numbered.flatten()
+        in_whole = _start_in_whole(bucket, slot) + numbered.flatten()
         columns.append(torch.stack([in_whole, slot.offset + torch.arange(count), torch.full((count,), number)]))
     table = torch.cat(columns, dim=1)
     return Elements(*(table if span is None else table[:, (span[0] <= table[1]) & (table[1] < span[1])]))
@@ -90,7 +95,7 @@ class Region:
 
 def view_of(whole: Tensor, bucket: Bucket, name: str) -> Tensor:
     slot = next(slot for slot in bucket.slots if slot.name == name)
-    return whole.narrow(0, slot.offset * bucket.ways, math.prod(slot.shape)).view(slot.shape)
+    return whole.narrow(0, _start_in_whole(bucket, slot), math.prod(slot.shape)).view(slot.shape)
 
 
 def widened(values: Tensor) -> Tensor:

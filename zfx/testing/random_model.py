@@ -33,6 +33,17 @@ class Branches(nn.Module):
         return self.right(x).tanh() + self.left(x) * self.gate(x).sigmoid()
 
 
+class Stacked(nn.Module):
+    """Experts and an adapter, with too few rows to split evenly."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.up, self.down = nn.Parameter(torch.randn(2, width, 19) / 4), nn.Parameter(torch.randn(1, 19, width) / 4)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + ((x @ self.up).tanh() @ self.down).mean(0)
+
+
 class Scalar(nn.Module):
     def __init__(self) -> None:
         super().__init__()
@@ -91,6 +102,7 @@ MAKERS: dict[str, Callable[[int], nn.Module]] = {
     "linear": lambda width: nn.Linear(width, width),
     "residual": lambda width: Residual(width, 2 * width + 1),
     "branches": Branches,
+    "stacked": Stacked,
     "norm": nn.LayerNorm,
     "scalar": lambda width: Scalar(),
     "unused": lambda width: Unused(width, 3),

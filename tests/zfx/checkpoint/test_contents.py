@@ -178,9 +178,11 @@ def test_torchs_reader_and_the_documented_layout_agree(ranks, tmp_path):
     assert all(torch.equal(weights[key], expected[name]) for name, key in manifest["parameters"].items())
 
 
-def fixture_model():
+def fixture_model(version):
     model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Linear(3, 3, bias=False))
     model[2].weight = model[0].weight
+    if version > 1:
+        model.append(nn.Linear(61, 1))
     with torch.no_grad():
         for number, tensor in enumerate(model.state_dict().values()):
             tensor.copy_(torch.arange(tensor.numel()).view(tensor.shape) / 8 + number)
@@ -189,7 +191,7 @@ def fixture_model():
 
 def write_fixture(path):
     """For each new format: `Ranks(2).run(write_fixture, FORMATS / str(FORMAT))`. Never write an old one again."""
-    model = zfx.compile(fixture_model(), stage=3)
+    model = zfx.compile(fixture_model(folder.FORMAT), stage=3)
     optimizer = zfx.optim.AdamW(model.parameters(), lr=0.1, betas=(0.8, 0.9))
     nudge(model, optimizer)
     torch.manual_seed(5)
@@ -201,9 +203,9 @@ FORMATS = Path(__file__).with_name("formats")
 
 @pytest.mark.parametrize("version", range(1, folder.FORMAT + 1))
 def test_every_format_still_resumes(version):
-    reference = fixture_model()
+    reference = fixture_model(version)
     plain = torch.optim.AdamW(reference.parameters(), lr=0.1, betas=(0.8, 0.9))
-    model = zfx.compile(fixture_model().apply(lambda module: getattr(module, "reset_parameters", int)()))
+    model = zfx.compile(fixture_model(version).apply(lambda module: getattr(module, "reset_parameters", int)()))
     optimizer = zfx.optim.AdamW(model.parameters())
     assert zfx.load(FORMATS / str(version), model, optimizer) == {"step": 1, 2: (3.5, torch.tensor([4]))}
     assert torch.equal(torch.rand(3), torch.rand(3, generator=torch.Generator().manual_seed(5)))

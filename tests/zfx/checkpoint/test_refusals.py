@@ -74,8 +74,8 @@ def test_every_bit_of_the_manifest_counts(tmp_path):
 
 
 def test_a_newer_format_asks_for_an_upgrade(ranks, saved):
-    (saved / MANIFEST).write_text('{"format": 2, "anything": "else"}')
-    assert all("has format 2" in message and "upgrade" in message for message in ranks(2).run(refusal, saved))
+    (saved / MANIFEST).write_text('{"format": 99, "anything": "else"}')
+    assert all("has format 99" in message and "upgrade" in message for message in ranks(2).run(refusal, saved))
 
 
 def wider():
