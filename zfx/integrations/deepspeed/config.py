@@ -47,10 +47,14 @@ class Config:
     name: str = field(compare=False)
     warnings: tuple[str, ...] = field(compare=False)
 
+    mesh: dict[str, int] | None = field(default=None, hash=False)
+    reduce_dtype: str | None = None
+    predivide: float | None = None
+
     def compile_options(self) -> dict[str, Any]:
         """Keywords for `zfx.compile`."""
         names = """stage precision grad_dtype loss_scale offload_optimizer offload_params offload_dir bucket_size
-            prefetch_size persistence_threshold fuse memory_budget timeout"""
+            prefetch_size persistence_threshold fuse memory_budget timeout mesh reduce_dtype predivide"""
         return {name: value for name in names.split() if (value := getattr(self, name)) is not None}
 
 
@@ -65,10 +69,14 @@ def read_config(source: Source, *, world_size: int = 1, trainer: Mapping[str, An
     entries = Entries(load_document(source), source_name(source))
     stage = entries.take(ZERO + "stage", 0, auto=AUTO)
     precision = _read_precision(entries, known)
+    reduce_dtype = entries.take("communication_data_type", "fp32" if entries.take("fp32_allreduce") else None)
     config = Config(
         stage=stage,
         precision=precision,
-        grad_dtype=_read_grad_dtype(entries, precision),
+        grad_dtype=entries.take("data_types.grad_accum_dtype", "fp32" if reduce_dtype == "fp32" else precision),
+        reduce_dtype=reduce_dtype,
+        predivide=_read_predivide(entries, world_size),
+        mesh=_read_mesh(entries, stage, world_size),
         loss_scale=_read_loss_scale(entries, precision),
         **_read_offload(entries, stage),
         **_read_sizes(entries, stage, known.get("hidden_size")),
@@ -111,13 +119,22 @@ def _read_precision(entries: Entries, trainer: Mapping[str, Any]) -> str | None:
     return precision or wanted
 
 
-def _read_grad_dtype(entries: Entries, precision: str | None) -> str | None:
-    """zfx accumulates and reduces in one dtype, so either key can widen it."""
-    on_the_wire = entries.peek("communication_data_type")
-    grad_dtype = entries.take("data_types.grad_accum_dtype", "fp32" if on_the_wire == "fp32" else precision)
-    if on_the_wire == grad_dtype:
-        entries.accept("communication_data_type")
-    return grad_dtype
+def _read_predivide(entries: Entries, world_size: int) -> float | None:
+    if entries.take("prescale_gradients"):
+        return float(world_size)
+    if not 0 < (factor := entries.take("gradient_predivide_factor", 1.0)) < float("inf"):
+        entries.reject("gradient_predivide_factor", f"is {shown(factor)}. Write a number above 0, or remove it.")
+    return None if factor == 1 else factor
+
+
+def _read_mesh(entries: Entries, stage: int | str, world_size: int) -> dict[str, int] | None:
+    """As in DeepSpeed, these count at stage 3 only. If both are on, the one about all state is used."""
+    for path, smallest in ((ZERO + "mics_shard_size", 1), (ZERO + "zero_hpz_partition_size", 2)):
+        if stage in (3, AUTO) and smallest <= (size := entries.take(path, 0)) < world_size:
+            if world_size % size:
+                entries.reject(path, f"is {size}, which doesn't divide the ranks ({world_size}). Change or remove it.")
+            return {"replicate": world_size // size, "shard": size}
+    return None
 
 
 def _read_loss_scale(entries: Entries, precision: str | None) -> LossScale | None:

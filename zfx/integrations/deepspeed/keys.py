@@ -20,7 +20,8 @@ HONOURED: dict[str, Kind] = {
     **_keys("", boolean, "wall_clock_breakdown dataloader_drop_last fp16.enabled bf16.enabled zfx.fuse"),
     **_keys("", dtype, "communication_data_type data_types.grad_accum_dtype data_types.param_dtype"),
     **_keys("", text, "optimizer.type scheduler.type"),
-    "gradient_clipping": limit,
+    **_keys("", boolean, "fp32_allreduce prescale_gradients"),
+    **_keys("", limit, "gradient_clipping gradient_predivide_factor"),
     "steps_per_print": values.interval,
     **_keys("fp16.", number, "loss_scale min_loss_scale"),
     **_keys("fp16.", integer(0), "loss_scale_window hysteresis"),
@@ -28,6 +29,7 @@ HONOURED: dict[str, Kind] = {
     "fp16.consecutive_hysteresis": boolean,
     ZERO + "stage": integer(0, 3),
     ZERO + "reduce_bucket_size": integer(1),
+    **_keys(ZERO, integer(-1), "zero_hpz_partition_size mics_shard_size"),
     **_keys(ZERO, integer(0), "stage3_prefetch_bucket_size stage3_param_persistence_threshold"),
     **_keys(ZERO, choice("none", "cpu", "nvme"), "offload_optimizer.device offload_param.device"),
     **_keys(ZERO, anything, "offload_optimizer.nvme_path offload_param.nvme_path"),  # Checked only when in use.
@@ -47,12 +49,12 @@ NO_EFFECT: dict[str, Kind] = {
     **_keys(
         "",
         boolean,
-        """prescale_gradients zero_allow_untested_optimizer zero_force_ds_cpu_optimizer dump_state memory_breakdown
-        disable_allgather disable_python_gc sparse_gradients fp32_allreduce graph_harvesting
+        """zero_allow_untested_optimizer zero_force_ds_cpu_optimizer dump_state memory_breakdown
+        disable_allgather disable_python_gc sparse_gradients graph_harvesting
         use_data_before_expert_parallelism optimizer.legacy_fusion fp16.auto_cast bf16.immediate_grad_update
         bf16.check_grad_overflow""",
     ),
-    **_keys("", limit, "gradient_predivide_factor vocabulary_size allgather_size"),
+    **_keys("", limit, "vocabulary_size allgather_size"),
     **_keys(
         "",
         anything,
@@ -74,9 +76,8 @@ NO_EFFECT: dict[str, Kind] = {
     **_keys(
         ZERO,
         limit,
-        """allgather_bucket_size mics_shard_size stage3_max_live_parameters stage3_max_reuse_distance
-        stage3_model_persistence_threshold stage3_module_granularity_threshold sub_group_size
-        zero_hpz_partition_size""",
+        """allgather_bucket_size stage3_max_live_parameters stage3_max_reuse_distance
+        stage3_model_persistence_threshold stage3_module_granularity_threshold sub_group_size""",
     ),
     **_keys(ZERO, anything, "leaf_module reflow"),
     **_keys(ZERO + "offload_optimizer.", boolean, "pin_memory pipeline_read pipeline_write fast_init super_offload"),

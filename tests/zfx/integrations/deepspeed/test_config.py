@@ -97,6 +97,24 @@ def test_defaults_are_deepspeeds():
     assert read({"fp16.enabled": True, "fp16.loss_scale": 128}).loss_scale == LossScale(128, dynamic=False)
 
 
+def test_keys_about_communication_take_effect():
+    def options(flat, stage=3):
+        config = read({"zero.stage": stage, **flat}, world_size=8)
+        Options.from_keywords(**config.compile_options())
+        return config.reduce_dtype, config.predivide, config.mesh, bool(config.warnings)
+
+    assert options({"fp32_allreduce": True, "gradient_predivide_factor": 4}) == ("fp32", 4, None, False)
+    assert options({"communication_data_type": "bf16", "prescale_gradients": True}) == ("bf16", 8, None, False)
+    for key in ("zero.zero_hpz_partition_size", "zero.mics_shard_size"):
+        assert options({key: 4}) == (None, None, {"replicate": 2, "shard": 4}, False)
+        assert options({key: 4}, stage=2) == (None, None, None, True)
+        assert options({key: 16}) == (None, None, None, False)
+    assert options({"zero.zero_hpz_partition_size": 1, "zero.mics_shard_size": -1}) == (None, None, None, False)
+    for wrong in ({"zero.mics_shard_size": 3}, {"gradient_predivide_factor": 0}):
+        with pytest.raises(ConfigError, match=next(iter(wrong)).removeprefix("zero.")):
+            options(wrong)
+
+
 ADAM = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0}
 
 
