@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 from zfx.ir.layout import Bucket
+from zfx.ir.mesh import REPLICATE, SHARD, Axes, Mesh
+from zfx.options import MESH_AXES
 
 SMALLEST_KEPT_GRADIENT = 2 << 20  # bytes. On the CPU, larger ones are kept between steps to save their page faults.
 SMALLEST_UNPACKED = 1 << 19  # elements. Below this, a message for each parameter costs more than a copy.
@@ -25,6 +27,20 @@ class CostModel:
     disk_bandwidth: float = 1e9
     native_collectives: bool = False
     """Whether the backend's own all-gather and reduce-scatter are used, which need rank-major buffers."""
+    ranks_per_node: int = 1
+    node_bandwidth: float = 2e9
+    """Between the ranks of one node. `link_bandwidth` is that of a ring through all ranks."""
+    network_bandwidth: float = 2e9
+    """Of all a node's network cards together."""
+
+    def bandwidth_along(self, mesh: Mesh, axes: Axes) -> float:
+        """Of a rank, while every group along these axes communicates."""
+        ranks, node = mesh.size(*MESH_AXES), self.ranks_per_node
+        if ranks <= node or mesh.size(*axes) == ranks:
+            return self.link_bandwidth
+        if REPLICATE in axes:  # A node's ranks belong to several rings, which share its network.
+            return min(self.node_bandwidth, self.network_bandwidth / min(mesh.size(SHARD), node))
+        return self.link_bandwidth if node % mesh.size(SHARD) else self.node_bandwidth
 
 
 def is_rank_major(bucket: Bucket) -> bool:

@@ -135,3 +135,10 @@ def test_planned_state_is_what_a_real_run_holds(ranks, tmp_path, flags):
     (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": {"stage": 3}, "optimizer": optimizer}))
     for planned, held in ranks(2).run(planned_and_held, str(tmp_path), flags.format(tmp_path), timeout=200):
         assert planned == held
+
+
+def test_a_mesh_with_replicas_shards_among_fewer_ranks(plan):
+    flags = ".", "--stages=3", "--seq=16", "--reduce-dtype=fp32"
+    hybrid, fewer = (rows(plan(*flags, how)[1])["3"] for how in ("--mesh=replicate=4,shard=2", "--ranks=2"))
+    assert hybrid[1] == fewer[1] and hybrid != fewer
+    assert "takes 4 ranks, but there are 8" in plan(*flags, "--mesh=shard=4")[2]

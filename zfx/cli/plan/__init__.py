@@ -37,10 +37,18 @@ def _length(word: str) -> int | str:
     return word if word == "max" else positive(word)
 
 
+def _mesh(text: str) -> dict[str, int]:
+    pairs = [item.partition("=") for item in text.split(",")]
+    if not all(size.strip().isdecimal() for _, _, size in pairs):
+        raise argparse.ArgumentTypeError(f"must be sizes of axes, as in replicate=8,shard=8, not {text!r}")
+    return {axis.strip(): int(size) for axis, _, size in pairs}
+
+
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a Hugging Face language model: its name, folder or config.json")
     add("--ranks", type=positive, default=8, help="default: 8")
+    add("--mesh", type=_mesh, metavar="AXIS=N,...", help="such as replicate=8,shard=8 (default: all ranks shard)")
     add("--seq", type=_length, help="tokens in a sequence, or max for the most that fit (default: up to 2048)")
     add("--batch", type=positive, help="sequences per rank and micro-batch (default: 1)")
     add("--device", default="h100", help=f"one of {', '.join(BUILT_IN)}, or a profile's JSON file (default: h100)")
@@ -48,6 +56,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--stages", nargs="+", choices=(*STAGES, "auto"), help="default: all that allow the other options")
     add("--precision", choices=DTYPES, help="default: bf16")
     add("--grad-dtype", choices=DTYPES, help="in which gradients accumulate (default: fp32)")
+    add("--reduce-dtype", choices=DTYPES, help="in which gradients travel (default: the precision)")
     add("--optimizer", type=str.lower, choices=MOMENTS, help="default: adamw")
     add("--lora", type=positive, metavar="RANK", help="train only LoRA adapters of this rank")
     add("--lora-targets", nargs="+", metavar="MODULE", help=f"such as q_proj v_proj (default: {ALL_LINEAR})")

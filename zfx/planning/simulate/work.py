@@ -78,10 +78,9 @@ def _collective_seconds(node: Node, setting: Setting) -> float:
         local += (
             2 * gather_scratch(setting.layout.buckets[target.bucket], cost.native_collectives) * wire.dtype.itemsize
         )
+    bandwidth = cost.bandwidth_along(setting.layout.mesh, info(node).axes)
     latency = cost.link_latency * math.ceil(math.log2(setting.layout.mesh.size(*info(node).axes)))
-    return (
-        cost.launch_seconds + latency + bytes_moved(node, setting) / cost.link_bandwidth + local / cost.memory_bandwidth
-    )
+    return cost.launch_seconds + latency + bytes_moved(node, setting) / bandwidth + local / cost.memory_bandwidth
 
 
 def _touched(node: Node, spec: OpSpec) -> int:

@@ -5,6 +5,7 @@ import torch
 
 from zfx.errors import OptionError
 from zfx.ir.cost import CostModel
+from zfx.ir.mesh import Mesh
 from zfx.planning.simulate.profiles import BUILT_IN, cost_model, profile_for
 
 
@@ -54,3 +55,19 @@ def test_a_bad_profile_is_named(tmp_path, text, message):
 def test_a_gpu_gets_the_profile_of_its_name(monkeypatch, name, profile):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: name)
     assert profile_for(torch.device("cuda")) == profile
+
+
+def test_each_axis_of_a_mesh_has_the_bandwidth_of_the_links_that_it_crosses(tmp_path):
+    profile = {"base": "h100", "link_bandwidth": 400, "network_bandwidth": 80, "bandwidth_efficiency": 1}
+    (path := tmp_path / "cluster.json").write_text(json.dumps(profile))
+
+    def bandwidths(replicas, ways):
+        cost, mesh = cost_model(path, replicas * ways), Mesh((("replicate", replicas), ("shard", ways)))
+        return [cost.bandwidth_along(mesh, (axis,)) for axis in ("replicate", "shard")]
+
+    assert [bandwidths(*sizes) for sizes in [(2, 4), (4, 8), (8, 2), (2, 16)]] == [
+        [400, 400],
+        [10, 400],
+        [40, 400],
+        [10, 80],
+    ]

@@ -15,6 +15,7 @@ from zfx.ir.cost import CostModel
 BUILT_IN = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.json"))}
 FLOPS = ("flops_16bit", "flops_32bit")
 BANDWIDTHS = ("memory_bandwidth", "link_bandwidth", "host_link_bandwidth")
+BY_AXIS = ("node_bandwidth", "network_bandwidth")
 TAKEN_AS_GIVEN = ("memory_bytes", "launch_seconds", "link_latency", "host_memory_bandwidth", "disk_bandwidth")
 NUMBERS = (
     *(*FLOPS, *BANDWIDTHS, *TAKEN_AS_GIVEN),
@@ -28,6 +29,7 @@ GPU_WITHOUT_A_PROFILE = "a100"
 def cost_model(device: str | os.PathLike[str], ranks: int) -> CostModel:
     """`device` names a built-in profile or a file."""
     profile = _read(device)
+    profile["node_bandwidth"] = profile["link_bandwidth"]
     if ranks > profile["ranks_per_node"]:
         # Rings enter and leave a node once, spread over all its network cards.
         profile["link_bandwidth"] = min(profile["link_bandwidth"], profile["network_bandwidth"])
@@ -35,7 +37,8 @@ def cost_model(device: str | os.PathLike[str], ranks: int) -> CostModel:
         name=Path(device).stem,
         native_collectives=profile["native_collectives"],
         **{key: profile[key] * profile["flops_efficiency"] for key in FLOPS},
-        **{key: profile[key] * profile["bandwidth_efficiency"] for key in BANDWIDTHS},
+        **{key: profile[key] * profile["bandwidth_efficiency"] for key in (*BANDWIDTHS, *BY_AXIS)},
+        ranks_per_node=int(profile["ranks_per_node"]) or 1,
         **{key: profile[key] for key in TAKEN_AS_GIVEN},
     )
 
