@@ -9,7 +9,7 @@ SETTINGS = [
     (0, {"stage": 2}),
     (2, {"stage": 0}),
     (2, {"stage": 1, "precision": "bf16"}),
-    (3, {"stage": 2, "offload_optimizer": "cpu"}),
+    (4, {"stage": 2, "offload_optimizer": "cpu", "mesh": {"replicate": 2, "shard": 2}}),
     (3, {"stage": 3}),
     (2, {"stage": 3, "precision": "bf16", "offload_optimizer": "nvme", "offload_params": "cpu"}),
 ]
