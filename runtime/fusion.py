@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from zfx import torch_private
+from zfx import progress, torch_private
 from zfx.ir.segment import Segment
 
 logger = logging.getLogger("zfx")
@@ -30,7 +30,8 @@ class _Compiled:
         self._calls: list[_Call] = []
 
     def _build(self, module: torch.fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
-        kernel = torch_private.inductor(module, examples)
+        with progress.working("building fused kernels, which later runs find on disk"):
+            kernel = torch_private.inductor(module, examples)
 
         def watched(*arguments: Any) -> Any:
             self._calls.append(_Call(kernel, arguments, kernel(*arguments)))

@@ -428,7 +428,7 @@ def buffer_as_places_to_split(block, exits):
     return with_buffer(block, lambda b, hidden: torch.cat(hidden.tensor_split(b.k, 1)[::-1], 1), [1])
 
 
-@habit(compiled=False)
+@habit(compiled=True)
 def buffer_as_text(block, exits):
     return with_buffer(block, lambda b, hidden: hidden * float(f"{b.k:.2f}"))
 

@@ -12,7 +12,6 @@ import torch
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
-    FakeTensor,
     FakeTensorMode,
 )
 from torch.distributed.tensor import DeviceMesh, DTensor, Placement, Shard
@@ -23,7 +22,6 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 __all__ = [
     "DataDependentOutputException",
     "DynamicOutputShapeException",
-    "FakeTensor",
     "FakeTensorMode",
     "TorchDispatchMode",
 ]
@@ -43,6 +41,14 @@ PYBIND_METHOD = vars(torch._C.FileCheck)["run"]
 DISPATCH_SCOPES = (torch._C.DisableTorchFunction, torch._C.DisableTorchFunctionSubclass, torch._C._DisableAutocast)
 
 # Ops.
+
+
+class QuickDispatchMode(TorchDispatchMode):
+    """For use where torch.compile is off already, so that it needn't be switched off for each op."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
 
 
 def op_schema(op: Any) -> Any:
@@ -144,6 +150,37 @@ def set_memory(wrapper: torch.Tensor, storage: torch.UntypedStorage, offset: Any
     ):
         like = wrapper if like is None else like
         torch.Tensor.set_(wrapper, storage, offset, like.shape, like.stride())
+
+
+def make_shell(cls: Any, like: torch.Tensor) -> Any:
+    """Like `make_wrapper`, for sizes that may be symbolic. Its storage is empty."""
+    shell = torch.Tensor._make_wrapper_subclass(
+        cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=like.device, storage_size=0
+    )
+    torch._C._set_conj(shell, like.is_conj())
+    torch._C._set_neg(shell, like.is_neg())
+    return shell
+
+
+def copy_shell(shell: torch.Tensor, base: torch.Tensor | None) -> Any:
+    """It has the storage of `base`, or one of its own. C++ that asks for a pointer gets an error, not a null one."""
+    copy = torch.Tensor._make_wrapper_subclass(type(shell), (), dtype=shell.dtype, device=shell.device)
+    if base is None:
+        base = torch.Tensor._make_wrapper_subclass(type(shell), (), dtype=shell.dtype, device=shell.device)
+        torch._C._set_throw_on_mutable_data_ptr(base)
+    reshape_shell(copy, shell)
+    torch._functionalize_unsafe_set(copy, base)  # type: ignore[attr-defined]
+    return copy
+
+
+def reshape_shell(shell: torch.Tensor, like: torch.Tensor) -> None:
+    with torch._C._DisableTorchDispatch():
+        shell.data = like
+
+
+def forget_constant(fake: Any) -> None:
+    """torch's fake tensors keep the values of small constants."""
+    fake.constant = None
 
 
 def make_subclass(cls: Any, data: torch.Tensor) -> Any:
@@ -375,6 +412,7 @@ def new_fake_mode(symbolic: bool) -> FakeTensorMode:
 
         shapes = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
     mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=shapes)
+    mode.cache_enabled &= not symbolic  # Such entries serve only one trace, which has a cache of its own.
     mode._allow_unsafe_data_ptr_access = False  # C++ that asks for a pointer gets an error, not a null one.
     return mode
 
@@ -395,12 +433,18 @@ def quiet_fake_tensors() -> Iterator[None]:
         logger.disabled = disabled
 
 
-def new_symbol(mode: Any, name: str, example: int) -> torch.SymInt:
+def new_symbol(mode: Any, name: str, example: int | float, is_size: bool) -> Any:
     from torch._dynamo.source import ConstantSource
     from torch.fx.experimental.symbolic_shapes import DimDynamic
 
-    symbol = mode.shape_env.create_symbol(example, ConstantSource(name), DimDynamic.DYNAMIC)
-    return mode.shape_env.create_symintnode(symbol, hint=example)
+    shapes = mode.shape_env
+    create = shapes.create_symbol if is_size else shapes.create_unspecified_symbol
+    symbol = create(example, ConstantSource(name), DimDynamic.DYNAMIC)
+    return (shapes.create_symfloatnode if type(example) is float else shapes.create_symintnode)(symbol, hint=example)
+
+
+def is_float_symbol(name: str) -> bool:
+    return name.startswith("zf")
 
 
 def symbolic_code(number: Any) -> tuple[str, list[str]]:
@@ -411,6 +455,11 @@ def symbolic_code(number: Any) -> tuple[str, list[str]]:
     return PythonPrinter().doprint(expression), sorted(map(str, expression.free_symbols))
 
 
+def expression_of(number: Any) -> Any:
+    """Hashable, and equal for symbolic numbers that were computed alike."""
+    return number.node._expr
+
+
 def symbol_name(symbol: torch.SymInt) -> str:
     return str(symbol.node._expr)
 
@@ -419,7 +468,7 @@ def example_of(number: Any) -> Any:
     return number.node.hint if isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool) else number
 
 
-def shape_guard(mode: Any, symbols: Sequence[torch.SymInt]) -> Callable[[Sequence[int]], bool]:
+def shape_guard(mode: Any, symbols: Sequence[Any]) -> Callable[[Sequence[Any]], bool]:
     """Whether what the trace assumed of its symbols holds for other values."""
     from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from zfx import torch_private
 from zfx.ir import ops
 from zfx.ir.effects import Aliases, is_pointwise, is_pure, is_view, remove_dead_code
 from zfx.ir.graph import Cursor, add_item, add_node, find, info, operands, phase_of
@@ -42,10 +43,17 @@ HARMLESS = (
 
 def is_fusable(node: Node) -> bool:
     op: Any = node.target
+    # Inductor would compile a kernel for each value of a float.
+    if any(map(_is_float, node.all_input_nodes)):
+        return False
     return is_pointwise(node) or (hasattr(op, "tags") and op.overloadpacket.__name__ in FUSABLE)
 
 
 @declare(optional=True)
+def _is_float(node: Node) -> bool:
+    return node.target is ops.size and any(map(torch_private.is_float_symbol, node.kwargs))
+
+
 def fuse(graph: Graph, setting: Setting) -> Graph:
     aliases = Aliases(graph)
     _join_producers(graph, aliases)

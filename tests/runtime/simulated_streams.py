@@ -14,6 +14,7 @@ import weakref
 
 import pytest
 import torch
+from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from zfx.ir import ops
@@ -23,7 +24,6 @@ from zfx.runtime import executor, kernels
 from zfx.runtime.comm.groups import join_world
 from zfx.runtime.device.streams import CallerStream, Device, ThreadStream
 from zfx.runtime.memory.bucket_store import Storage
-from zfx.torch_private import FakeTensor
 
 CPU = torch.device("cpu")
 NAN_BYTE = 0xFF

@@ -122,7 +122,7 @@ def test_dropout_draws_fresh_masks():
 
 def test_an_attribute_that_changes_at_every_step_ends_tracing():
     def between(model, step):
-        model.temperature = 1 + step
+        model.temperature = numpy.float64(1 + step)  # It can't be a symbol.
 
     model = check_parity(Tunable, vectors, call, steps=20, between=between)
     assert "temperature" in opaque_regions(model)[""].reason
@@ -153,11 +153,12 @@ def test_a_new_learning_rate_never_retraces():
 class Batch:
     x: torch.Tensor
     factor: float
+    name: str
 
 
 class TakesARecord(nn.Linear):
     def forward(self, batch):
-        return Batch(super().forward(batch.x) * batch.factor, batch.x.shape[0])
+        return Batch(super().forward(batch.x) * batch.factor, batch.x.shape[0], batch.name)
 
 
 def test_the_cache_is_bounded_and_arguments_are_guarded(monkeypatch):
@@ -165,7 +166,7 @@ def test_the_cache_is_bounded_and_arguments_are_guarded(monkeypatch):
     model = zfx.compile(TakesARecord(5, 2))
     for factor in range(1, 20):
         x = torch.ones(factor % 3 + 2, 5)
-        result = model(Batch(x, float(factor)))
+        result = model(Batch(x, float(factor), str(factor)))
         torch.testing.assert_close(result.x, (x @ model.weight.T + model.bias) * factor)
         assert result.factor == len(x)
     assert len(Engine.of(model).trace_cache(model.forward).cached) == TRACES_KEPT

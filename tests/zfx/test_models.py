@@ -23,10 +23,12 @@ from tests.training import (
 STAGES = [2, 3]
 EXPERTS = {f"model.layers.{layer}.mlp.experts" for layer in range(2)}
 
+LOOPS = {"experts_implementation": "eager", "num_local_experts": 8}  # over the experts that were chosen, in Python
 
-def train_architecture(name, stage):
+
+def train_architecture(name, stage, **settings):
     make_batch = architectures.batches_for(name)
-    make_model = functools.partial(architectures.build, name)
+    make_model = functools.partial(architectures.build, name, **settings)
     model = check_parity(
         make_model, make_batch, architectures.loss, stage=stage, steps=2, buffers=False, tolerance=1e-4
     )
@@ -40,9 +42,9 @@ def test_architecture_is_one_graph(ranks, name, stage):
     assert ranks(2).run(train_architecture, name, stage) == [{}, {}]
 
 
-@pytest.mark.parametrize("stage", STAGES)
-def test_mixtral_is_compiled_outside_its_experts(ranks, stage):
-    for opaque in ranks(2).run(train_architecture, "mixtral", stage):
+@pytest.mark.parametrize("stage", [1, 3])
+def test_mixtral_is_compiled_outside_a_loop_over_experts(ranks, stage):
+    for opaque in ranks(2).run(train_architecture, "mixtral", stage, **LOOPS):
         # Attention is eager too, since in training the model makes a KV cache that it passes down.
         with_cache = {f"model.layers.{layer}{part}" for layer in range(2) for part in ("", ".self_attn")}
         assert opaque.keys() == EXPERTS | with_cache
@@ -66,7 +68,7 @@ def test_batch_norm_keeps_each_ranks_statistics_in_fp32(ranks, stage, precision)
 
 
 def checkpointed(name, reentrant):
-    model = architectures.build(name)
+    model = architectures.build(name, **(LOOPS if name == "mixtral" else {}))
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     return model
 

@@ -1,19 +1,24 @@
 """Decides, for each call of a module, between a cached trace, a new one, and running it eagerly."""
 
 import collections
+import contextlib
 import functools
+import traceback
 from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from zfx import torch_private
+from zfx.capture.guards import Guard
 from zfx.capture.identity import Kept, KnowsByIdentity, kept_among
 from zfx.capture.interception import Entry
 from zfx.capture.snapshot import Snapshot
-from zfx.capture.trace import Dimension, Trace, Weights, capture, memory_order, torch_modes
-from zfx.capture.trees import Arguments
-from zfx.capture.untraceable import Opaque, Untraceable
+from zfx.capture.symbols import Change, Dimension, Numbers, Sizes, can_vary
+from zfx.capture.trace import Trace, Weights, capture, torch_modes
+from zfx.capture.trees import Arguments, memory_order
+from zfx.capture.untraceable import Opaque, Postponed, Untraceable, user_line
 
 TRACES_KEPT = 8
 EXACT_SHAPES_KEPT = 3
@@ -26,87 +31,59 @@ SECOND_CHANCES = 2
 @dataclass(eq=False)
 class Cached:
     trace: Trace
-    key: Hashable
-    shapes: list[tuple[int, ...]]
-    last_call: int
-
-    def __post_init__(self) -> None:
-        self._varying = {dimension for dimensions in self.trace.symbols.values() for dimension in dimensions}
-
-    def sizes(self, tensors: list[torch.Tensor]) -> dict[str, int] | None:
-        """The value of each symbol, or None if the trace doesn't hold for these shapes."""
-        if not self._varying:
-            return {} if [tensor.shape for tensor in tensors] == self.shapes else None
-        if self.differences(tensors) - self._varying:
-            return None
-        sizes = {}
-        for symbol, dimensions in self.trace.symbols.items():
-            first, *others = (tensors[position].shape[dimension] for position, dimension in dimensions)
-            if first < 2 or any(size != first for size in others):
-                return None
-            sizes[symbol] = first
-        return sizes if self.trace.shapes_hold(list(sizes.values())) else None
-
-    def differences(self, tensors: list[torch.Tensor]) -> set[Dimension]:
-        return {
-            (position, dimension)
-            for position, (tensor, shape) in enumerate(zip(tensors, self.shapes, strict=True))
-            for dimension, size in enumerate(tensor.shape)
-            if size != shape[dimension]
-        }
+    key: tuple[Any, ...]
 
 
 class TraceCache:
     def __init__(self, entry: Entry) -> None:
         self.entry = entry
         self.cached: list[Cached] = []
+        """The most recently used comes first."""
         self.traces_made = 0
         self.launches_kernels = False
         """Whether its own code was seen to hand tensors to a function from outside torch."""
-        self._calls = 0
+        self.calls = 0
         self._hooks = [hooks for module in entry.module.modules() for hooks in torch_private.hook_dicts(module)]
         self._verdicts: dict[Hashable, tuple[Opaque, int]] = {}
         """Why such a call is opaque, and how many more times it is worth tracing."""
         self._last_verdict: Hashable = None
-        self._retraces: dict[str, collections.deque[int]] = {}
-        self._shapes_may_vary = True
+        self._retraces: dict[Hashable, collections.deque[int]] = {}
+        self._shapes_may_vary = self._numbers_may_vary = True
+        self._awaited: list[Opaque] = []
+        """Refusals inside checkpoints, whose recomputation is still to come. It must run as its forward did."""
 
-    def find(self, arguments: Arguments, weights: Weights) -> tuple[Trace, dict[str, int]] | Opaque:
-        self._calls += 1
+    def find(self, arguments: Arguments, weights: Weights) -> tuple[Trace, Sizes] | Opaque:
+        self.calls += 1
         if arguments.obstacle:
             return Opaque(self.entry.name, arguments.obstacle)
-        tensors = arguments.tensors
         situation = (self.entry.module.training, torch_modes(weights.device.type), weights.trainable)
-        key = (situation, arguments.structure, tuple(map(memory_order, tensors)))
-        cause, stale = "its arguments", None
+        key = (situation, arguments.structure, tuple(map(memory_order, arguments.tensors)))
         similar = [cached for cached in self.cached if cached.key == key]
-        for cached in sorted(similar, key=lambda cached: -cached.last_call):
-            sizes = cached.sizes(tensors)
+        changes = []
+        for cached in similar:
             if cached.trace.unsteady is not None:
                 return cached.trace.unsteady
-            if sizes is None:
-                cause = cause if stale else "its input shapes"
-            elif (change := cached.trace.guards.before_forward.first_change()) is None:
-                cached.last_call = self._calls
-                return cached.trace, sizes
-            elif stale is None:
-                cause, stale = change.label, change
+            found = cached.trace.match(arguments)
+            if not isinstance(found, Change):
+                self.cached.insert(0, self.cached.pop(self.cached.index(cached)))
+                return cached.trace, found
+            changes.append(found)
 
         hooks = sum(map(len, (*self._hooks, *torch_private.global_hook_dicts())))
         self._last_verdict = (situation[:2], arguments.structure, hooks)
         opaque, chances = self._verdicts.get(self._last_verdict, (None, SECOND_CHANCES + 1))
         if opaque is not None and not chances:
             return opaque
-        if not stale and not self._shapes_may_vary and len(similar) >= EXACT_SHAPES_KEPT:
+        cause = max(changes, key=lambda change: change.depth) if changes else self._new_kind_of_call(key)
+        if changes and not cause.depth and not self._shapes_may_vary and len(similar) >= EXACT_SHAPES_KEPT:
             return Opaque(self.entry.name, "needs the exact shapes of its inputs, and they keep changing")
-        retraces = self._retraces.setdefault(cause, collections.deque(maxlen=RETRACE_LIMIT))
-        if len(retraces) == RETRACE_LIMIT and retraces[-1] - retraces[0] <= RETRACE_WINDOW:
-            source = stale.source if stale else ""
-            return Opaque(self.entry.name, f"would be traced again and again, for changes in {cause}", source)
-        retraces.append(self._calls)
+        if (refusal := self._refusal(cause)) is not None:
+            return refusal
 
+        source = cause.source or (user_line(traceback.walk_stack(None)) if self.traces_made else "")
         try:
-            trace = self._capture(arguments, weights, similar)
+            with self.entry.interception.ledger.tracing(self.entry.name, cause.label, source):
+                trace = self._capture(arguments, weights, [cached.trace for cached in similar])
         except Untraceable as failure:
             if isinstance(failure, KnowsByIdentity):
                 self.kept = failure.kept
@@ -118,26 +95,75 @@ class TraceCache:
             if len(self._verdicts) > VERDICTS_KEPT:
                 del self._verdicts[next(iter(self._verdicts))]
             return opaque
-        if len(self.cached) == TRACES_KEPT:
-            self.cached.remove(min(self.cached, key=lambda cached: cached.last_call))
-        self.cached.append(Cached(trace, key, [tensor.shape for tensor in tensors], self._calls))
-        return trace, {symbol: tensors[places[0][0]].shape[places[0][1]] for symbol, places in trace.symbols.items()}
+        self.cached = [Cached(trace, key), *self.cached[: TRACES_KEPT - 1]]
+        return trace, dict(trace.examples)
 
-    def _capture(self, arguments: Arguments, weights: Weights, similar: list[Cached]) -> Trace:
-        """A dimension that has been seen to change is traced as a symbol."""
+    def _new_kind_of_call(self, key: tuple[Any, ...]) -> Change:
+        if not self.cached:
+            return Change("a new attempt" if self.traces_made else "the first call")
+        earlier = next((cached.key for cached in self.cached if cached.key[0] == key[0]), self.cached[0].key)
+        labels = ("train() or eval()", "grad mode, autocast or another of torch's switches", "requires_grad")
+        for label, old, new in zip(labels, earlier[0], key[0], strict=True):
+            if old != new:
+                return Change(label)
+        old, new = ({f"argument {i}": arg for i, arg in enumerate(k[1][0])} | dict(k[1][1]) for k in (earlier, key))
+        return Change(next((name for name in new | old if new.get(name) != old.get(name)), "the arguments' layout"))
+
+    def _refusal(self, cause: Change) -> Opaque | None:
+        """Why the call runs eagerly for now."""
+        name, in_backward = self.entry.name, torch_private.in_backward()
+        if self._awaited:
+            refusal = self._awaited.pop() if in_backward else self._awaited[-1]
+        else:
+            retraces = self._retraces.setdefault((cause.label, cause.source), collections.deque(maxlen=RETRACE_LIMIT))
+            is_frequent = len(retraces) == RETRACE_LIMIT and retraces[-1] - retraces[0] <= RETRACE_WINDOW
+            if is_frequent and self.calls - retraces[-1] <= RETRACE_WINDOW:
+                refusal = Opaque(name, f"would be traced again and again, for changes in {cause.label}", cause.source)
+            elif not self.entry.interception.ledger.affords(name):
+                reason = f"waits to be traced for {cause.label}, since compiling has cost more than it saved"
+                refusal = Postponed(name, reason, cause.source)
+            else:
+                retraces.append(self.calls)
+                return None
+        if not in_backward and torch.is_grad_enabled() and torch_private.has_saved_tensor_hooks():
+            self._awaited.append(refusal)
+        return refusal
+
+    def _capture(self, arguments: Arguments, weights: Weights, similar: list[Trace]) -> Trace:
+        """What has been seen to change is traced as a symbol. If the code can't take that, as it is."""
         self.traces_made += 1
-        varying = set().union(*(cached.differences(arguments.tensors) for cached in similar))
-        varying.update(place for cached in similar for places in cached.trace.symbols.values() for place in places)
-        if varying and self._shapes_may_vary:
-            try:
-                trace = capture(self.entry, arguments, weights, varying)
-                self._shapes_may_vary = not trace.is_pinned
+        dimensions, numbers = self._varying(arguments, similar)
+        attempts = [(dimensions, numbers)] + [(dimensions, None)] * bool(dimensions and numbers)
+        for varying, open_numbers in attempts if dimensions or numbers else ():
+            with contextlib.suppress(Untraceable):
+                trace = capture(self.entry, arguments, weights, varying, open_numbers)
+                self._shapes_may_vary &= not trace.is_pinned
+                self._numbers_may_vary &= open_numbers is numbers
                 return trace
-            except Untraceable:
-                trace = capture(self.entry, arguments, weights)
-                self._shapes_may_vary = False
-                return trace
-        return capture(self.entry, arguments, weights)
+        trace = capture(self.entry, arguments, weights)
+        self._shapes_may_vary &= not dimensions
+        self._numbers_may_vary &= bool(dimensions) or not numbers
+        return trace
+
+    def _varying(self, arguments: Arguments, similar: list[Trace]) -> tuple[set[Dimension], Numbers | None]:
+        dimensions: set[Dimension] = set()
+        positions: set[int] = set()
+        places: dict[Hashable, Guard] = {}
+        reads_numbers = False
+        for trace in (cached.trace for cached in self.cached if cached.key[1] == arguments.structure):
+            signature, changed = trace.signature, []
+            # What varies in training varies in evaluation too.
+            found = set().union(*signature.dimensions.values()), set(signature.arguments.values())
+            if trace in similar:
+                found, changed = signature.differences(arguments), list(trace.guards.before_forward.changes())
+                reads_numbers |= any(can_vary(reading.value) for reading in trace.readings.values())
+            dimensions, positions = dimensions | found[0], positions | found[1]
+            for guard in (*signature.places.values(), *changed):
+                if guard.write is not None and can_vary(guard.value) and can_vary(guard.now()):
+                    places.setdefault(tuple(part if type(part) is str else id(part) for part in guard.read), guard)
+        has_numbers = self._numbers_may_vary and (positions or places or reads_numbers)
+        numbers = Numbers(positions, list(places.values())) if has_numbers else None
+        return dimensions if self._shapes_may_vary else set(), numbers
 
     @functools.cached_property
     def kept(self) -> Kept | None:

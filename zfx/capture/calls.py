@@ -16,6 +16,7 @@ import torch
 
 from zfx import torch_private
 from zfx.capture import natives
+from zfx.capture.fakes import SYMBOLIC
 from zfx.capture.guards import ABSENT, outcome
 from zfx.capture.interception import Entry, Interception
 from zfx.capture.kinds import MEMOIZED, SCALARS, Kind, kind_of, native_base
@@ -23,7 +24,6 @@ from zfx.capture.leaks import holds_fakes
 from zfx.capture.natives import Native
 from zfx.capture.reads import Reads
 from zfx.capture.tensor_uses import COPY_FROM_LISTS, TensorUses, has_tensors, is_tensor, refuse_tensors_in_lists
-from zfx.capture.trees import SYMBOLIC
 from zfx.capture.untraceable import Untraceable
 
 READS_ATTRIBUTES = re.compile(r"\{[^{}:]*[.\[]")  # in a format string
@@ -260,7 +260,9 @@ class Calls:
     def _outlives_the_call(self, value: Any) -> bool:
         if type(value) in (tuple, torch.Size, frozenset):
             return all(map(self._outlives_the_call, value))
-        return not is_tensor(value) and (kind_of(type(value)) is Kind.VALUE or self.reads.is_old(value))
+        if is_tensor(value) or type(value) in SYMBOLIC:
+            return False
+        return kind_of(type(value)) is Kind.VALUE or self.reads.is_old(value)
 
 
 def _with_keywords(function: Any, args: tuple, keywords: tuple[tuple[str, Any], ...]) -> Any:

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import operator
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
@@ -14,7 +15,7 @@ from torch.fx import Node
 
 from zfx import torch_private
 from zfx.capture.reach import Marks, Reach, edge_of
-from zfx.capture.recorder import Recorder, describe
+from zfx.capture.recorder import Recorder
 from zfx.capture.untraceable import Untraceable
 from zfx.ir import ops
 from zfx.ir.effects import Aliases, written_by
@@ -140,9 +141,8 @@ def _overlap(*views: torch.Tensor) -> bool:
     first, second = (
         ([*map(example, view.shape)], [*map(example, view.stride())], example(view.storage_offset())) for view in views
     )
-    covered = torch.zeros(
-        example(views[0].untyped_storage().size()) // views[0].itemsize, dtype=torch.bool, device="cpu"
-    )
+    ends = (offset + sum(map(operator.mul, shape, strides)) for shape, strides, offset in (first, second))
+    covered = torch.zeros(max(ends) + 1, dtype=torch.bool, device="cpu")
     covered.as_strided(*first).fill_(True)
     return views[0].itemsize != views[1].itemsize or bool(covered.as_strided(*second).any())
 
@@ -172,7 +172,7 @@ def _backward(
     recorder.phase = Phase.BACKWARD
     tangents = [recorder.empty(output.shape, output.dtype, output.device) for output in outputs.values()]
     for position, tangent in zip(outputs, tangents, strict=True):
-        recorder.bind(tangent, recorder.add(ops.tangent, (position,), {}, describe(tangent)))
+        recorder.bind(tangent, recorder.add(ops.tangent, (position,), {}, recorder.describe(tangent)))
     with torch_private.without_autocast(), recorder, watched():
         torch.autograd.backward(list(outputs.values()), tangents)
 

@@ -103,6 +103,22 @@ class Guards:
         if (function, args) not in self._answers:
             self._answers[function, args] = Guard((outcome, function, *args), None, None, label, self.site)
 
+    def release(self, symbol: Any) -> bool:
+        """Drops the guards of a place that held a symbol. Gives whether backward reads it."""
+        keys = [key for key, guard in self._places.items() if guard.value is symbol]
+        for key in keys:
+            del self._places[key]
+        return any([self._of_backward.pop(key, None) for key in keys])  # noqa: C419 (all must go)
+
+    def holds_inside(self, symbols: list[Any]) -> bool:
+        """Whether one of them is among the guarded contents of a container."""
+        wanted = set(map(id, symbols))
+        tuples = (guard.value for guard in self._places.values() if type(guard.value) is tuple)
+        return any(not wanted.isdisjoint(map(id, items)) for items in tuples)
+
+    def forget(self) -> None:
+        self._places.clear()
+
     def changes(self) -> list[Guard]:
         return list(Checklist(self._places.values()).changes())
 

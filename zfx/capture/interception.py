@@ -9,6 +9,7 @@ import torch
 
 from zfx import torch_private
 from zfx.capture.identity import Kept
+from zfx.capture.ledger import Ledger
 from zfx.errors import ZfxError
 
 
@@ -108,6 +109,7 @@ class Interception:
         """Set while code runs that must get its own objects, rather than lent ones."""
         self.keys: set[int] | None = None
         """The addresses that the model's dicts and sets are keyed by, once they have been searched."""
+        self.ledger = Ledger()
         self.owner: Any = None
         """The engine, if the model is compiled."""
         # Modules without parameters are part of their caller, so two models may share them.

@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 
+from zfx.capture.fakes import SYMBOLIC, Fake
 from zfx.capture.kinds import SCALARS, Kind, kind_of
-from zfx.capture.trees import SYMBOLIC
-from zfx.torch_private import FakeTensor
 
 
 def holds_fakes(value: Any, old: Container[int]) -> bool:
@@ -18,7 +17,7 @@ def holds_fakes(value: Any, old: Container[int]) -> bool:
     while pending:
         value = pending.pop()
         cls = type(value)
-        if cls is FakeTensor or cls in SYMBOLIC:
+        if cls is Fake or cls in SYMBOLIC:
             return True
         is_elsewhere = id(value) in old and kind_of(cls) not in (Kind.DICT, Kind.COLLECTION, Kind.HOLDER)
         if cls in SCALARS or id(value) in seen or is_elsewhere or issubclass(cls, type | types.ModuleType):

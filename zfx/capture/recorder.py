@@ -1,19 +1,21 @@
 """Records ATen ops as FX nodes while they run on fake tensors."""
 
 import bisect
+import functools
 import operator
 import traceback
-from collections.abc import Container
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.fx.node import map_aggregate
 
 from zfx import torch_private
 from zfx.capture.bytecode import may_catch, untraced
+from zfx.capture.fakes import SYMBOLIC, Fake, Fakes, written_operands
+from zfx.capture.prelude import Prelude
 from zfx.capture.random_ops import RandomOps
-from zfx.capture.trees import SYMBOLIC
+from zfx.capture.symbols import Symbols
 from zfx.capture.untraceable import Untraceable, first_line
 from zfx.ir import ops
 from zfx.ir.dtypes import reconcile
@@ -21,23 +23,12 @@ from zfx.ir.effects import Aliases, draws_random_numbers
 from zfx.ir.graph import add_node, operands
 from zfx.ir.skeleton import empty_graph
 from zfx.ir.values import Info, Phase, Result, Role, Value
-from zfx.torch_private import FakeTensor
 
 aten = torch.ops.aten
-SAME_AS = {aten._unsafe_view.default: aten.view.default, aten.lift_fresh.default: aten.lift_fresh_copy.default}
+SAME_AS = {aten._unsafe_view.default: aten.view.default}
+SIZED_BY_DATA = (aten.nonzero.default, aten.repeat_interleave.Tensor, aten.bincount.default)
+"""The length of their result depends on values. Its other dimensions don't."""
 COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor")
-
-
-def describe(result: Any) -> Result:
-    if isinstance(result, tuple | list):
-        return tuple(map(describe, result))
-    if not isinstance(result, torch.Tensor):
-        return None
-    shape = tuple(result.shape)
-    if all(type(size) is int for size in shape):
-        return Value(shape, result.dtype)
-    expressions = tuple(str(size) if type(size) is int else torch_private.symbolic_code(size)[0] for size in shape)
-    return Value(tuple(map(torch_private.example_of, shape)), result.dtype, symbolic_shape=expressions)
 
 
 def _borrowed_bytes(tensor: torch.Tensor) -> bytes | None:
@@ -50,51 +41,86 @@ def _is_inside_try() -> bool:
     return any(map(may_catch, frames))
 
 
-class Recorder(torch_private.TorchDispatchMode):
-    def __init__(self, device: torch.device, symbolic: bool) -> None:
+@functools.cache
+def _length_of(op: Any) -> Callable[..., int]:
+    def length(*args: Any, **kwargs: Any) -> int:
+        return len(op(*args, **kwargs))
+
+    return length
+
+
+def _mapped(args: Any, kwargs: dict[str, Any], function: Callable[[Any], Any]) -> tuple[tuple, dict[str, Any]]:
+    """An op's operands are at most one list deep."""
+
+    def one(value: Any) -> Any:
+        return list(map(function, value)) if isinstance(value, list | tuple) else function(value)
+
+    return tuple(map(one, args)), {name: one(value) for name, value in kwargs.items()}
+
+
+def _is_mask(index: Any) -> bool:
+    return index is not None and index.dtype is torch.bool and index.dim() > 0
+
+
+class Recorder(torch_private.QuickDispatchMode):
+    def __init__(self, device: torch.device, inputs: Sequence[torch.Tensor], symbolic: bool) -> None:
+        """`inputs` are the call's real tensors."""
         super().__init__()
         self.device = device
-        self.fake_mode = torch_private.new_fake_mode(symbolic)
+        self.fakes = Fakes(symbolic)
+        self.symbols = Symbols(self.fakes.mode, self.placeholder)
         self.graph, self.end = empty_graph()
         self.phase = Phase.FORWARD
         self.held: list[torch.Tensor] = []
         """Real tensors that the code reached without being passed them, such as buffers."""
         self.constants: dict[int, bytes | None] = {}
         """Those that the code made from Python data, by `id`. One that borrows an array comes with its bytes."""
+        self.prelude = Prelude(inputs, self.held, self.constants, self.symbols)
         self.failure: Untraceable | None = None
         self._nodes: dict[int, tuple[torch.Tensor, int, Node | str]] = {}
         self._fakes_of_held: dict[int, torch.Tensor] = {}
         self._symbols: dict[str, Node] = {}
-        self._sizes: dict[tuple[Phase, str], Node] = {}
+        self._sizes: dict[tuple[Phase, Any], Node] = {}
         self._module_since: list[tuple[int, str]] = []
         self.random = RandomOps(device)
 
     # Sources of values.
 
     def empty(self, shape: Any, dtype: torch.dtype, device: torch.device, order: Any = None) -> torch.Tensor:
-        with torch_private.without_dispatch_modes(), self.fake_mode:
-            device = self.device if device.type == "meta" else device
-            if order is None:
-                return torch.empty(shape, dtype=dtype, device=device)
-            return torch.empty_permuted(shape, order, dtype=dtype, device=device)
+        return self.fakes.empty(shape, dtype, self.device if device.type == "meta" else device, order)
+
+    def describe(self, result: Any) -> Result:
+        if isinstance(result, tuple | list):
+            return tuple(map(self.describe, result))
+        return self.fakes.value_of(result) if isinstance(result, torch.Tensor) else None
 
     def placeholder(self, name: str, fake: Any) -> None:
-        with self.graph.inserting_before(next(node for node in self.graph.nodes if node.op != "placeholder")):
+        """The graph takes inputs, symbols and held tensors, in that order."""
+        earlier = ("input_",) if name.startswith("input_") else ("input_", *self._symbols)
+        earlier += ("held_",) * name.startswith("held_")
+        successor = next(n for n in self.graph.nodes if n.op != "placeholder" or not n.name.startswith(earlier))
+        with self.graph.inserting_before(successor):
             node = self.graph.placeholder(name)
-        node.meta["zfx"] = Info(Phase.FORWARD, describe(fake))
+        node.meta["zfx"] = Info(Phase.FORWARD, self.describe(fake))
         if isinstance(fake, torch.Tensor):
             self.bind(fake, node)
         else:
             self._symbols[name] = node
+            self.prelude.note(node)
 
     def bind(self, fake: torch.Tensor, source: Node | str) -> None:
         """A name stands for a parameter, whose node is made where it is first used."""
-        self._nodes[id(fake)] = (fake, torch_private.storage_id(fake), source)
+        memory = torch_private.storage_id(fake)
+        self._nodes[id(fake)] = (fake, memory, source)
+        if isinstance(source, Node):
+            self.prelude.note(source, memory)
 
     def add(self, target: Any, args: tuple, kwargs: dict[str, Any], result: Result, module: str | None = None) -> Node:
         about = Info(self.phase, result, self.module if module is None else module)
         with self.graph.inserting_before(self.end):
-            return add_node(self.graph, target, args, kwargs, about)
+            node = add_node(self.graph, target, args, kwargs, about)
+        self.prelude.note(node)
+        return node
 
     def node_of(self, value: Any) -> Any:
         if isinstance(value, SYMBOLIC):
@@ -128,26 +154,23 @@ class Recorder(torch_private.TorchDispatchMode):
                 raise Untraceable("changes memory that an array and a tensor share")
 
     def _size(self, number: Any) -> Any:
-        expression, symbols = torch_private.symbolic_code(number)
-        if not symbols:
-            return torch_private.example_of(number)
-        if (self.phase, expression) not in self._sizes:
-            arguments = {name: self._symbols[name] for name in symbols}
-            self._sizes[self.phase, expression] = self.add(ops.size, (expression,), arguments, None)
-        return self._sizes[self.phase, expression]
+        key = (self.phase, torch_private.expression_of(number))
+        if key not in self._sizes:
+            expression, symbols = torch_private.symbolic_code(number)
+            if not symbols:
+                return torch_private.example_of(number)
+            self._sizes[key] = self.add(ops.size, (expression,), {name: self._symbols[name] for name in symbols}, None)
+        return self._sizes[key]
 
     def fake_of(self, value: Any) -> Any:
-        if not isinstance(value, torch.Tensor) or isinstance(value, FakeTensor):
+        if not isinstance(value, torch.Tensor) or isinstance(value, Fake):
             return value
         if id(value) not in self._fakes_of_held:
             if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.layout is not torch.strided:
                 raise Untraceable(f"uses a sparse or subclassed tensor ({type(value).__name__})")
             if value.requires_grad:
                 raise Untraceable("uses a tensor that needs a gradient but is neither its parameter nor its argument")
-            device = self.device if value.is_meta else value.device
-            with torch_private.without_dispatch_modes(), self.fake_mode:
-                fake = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=device)
-            self._hold(value, fake)
+            self._hold(value, self.fakes.like(value, self.device if value.is_meta else value.device))
         return self._fakes_of_held[id(value)]
 
     def _hold(self, real: torch.Tensor, fake: torch.Tensor) -> None:
@@ -192,35 +215,67 @@ class Recorder(torch_private.TorchDispatchMode):
             raise Untraceable("communicates with other ranks")
         if kwargs.get("generator") is not None:
             raise Untraceable("draws from a generator of its own")
-        if torch.Tag.inplace_view in func.tags and not isinstance(args[0], FakeTensor):
+        if torch.Tag.inplace_view in func.tags and not isinstance(args[0], Fake):
             raise Untraceable("changes a buffer's shape")
+        if func.overloadpacket is aten.set_:
+            raise Untraceable("gives a tensor other memory")
         if func is aten._linalg_check_errors.default and _is_inside_try():
             raise Untraceable("may catch an error that depends on a tensor's values")
-        if kwargs.get("device") == torch.device("meta"):
+        if "device" in kwargs and kwargs["device"] == torch.device("meta"):
             kwargs = kwargs | {"device": self.device}
 
         if func is aten.lift_fresh.default:
-            # Fake tensors keep the values of small constants, so that Python can still read them.
-            self.fake_of(args[0])
             self.constants[id(args[0])] = _borrowed_bytes(args[0])
-            fake_args, fake_kwargs = args, kwargs
+            func = aten.lift_fresh_copy.default
+        elif func is aten.index.Tensor and any(map(_is_mask, args[1])):
+            args = (args[0], self._without_masks(*args))
+        elif func is aten.masked_select.default:
+            shape = torch.broadcast_shapes(args[0].shape, args[1].shape) or (1,)
+            values, mask = (self._record(aten.expand.default, (tensor, shape), {}) for tensor in args)
+            return self._record(aten.index.Tensor, (values, [mask]), {})
+        args = reconcile(func, args, lambda x, dtype: self._record(aten._to_copy.default, (x,), {"dtype": dtype}))
+        fake_args, fake_kwargs = _mapped(args, kwargs, self.fake_of)
+        node_args, node_kwargs = _mapped(fake_args, fake_kwargs, self.node_of)
+        if torch.Tag.data_dependent_output in func.tags:
+            if (value := self.prelude.read(func, node_args, node_kwargs, self.phase)) is None:
+                raise Untraceable("reads a tensor's value in Python")
+            return value
+        if func in SIZED_BY_DATA and kwargs.get("output_size") is None:
+            result = self._sized_by_data(func, fake_args, node_args, node_kwargs)
         else:
-            args = reconcile(func, args, lambda x, dtype: self._record(aten._to_copy.default, (x,), {"dtype": dtype}))
-            fake_args, fake_kwargs = map_aggregate((args, kwargs), self.fake_of)
-        node_args, node_kwargs = map_aggregate((args, kwargs), self.node_of)
-        with self.fake_mode, torch_private.symbolic_kernels(self.fake_mode):
-            result = func(*fake_args, **fake_kwargs)
+            result = self.fakes.run(func, fake_args, fake_kwargs)
         if result is not None and not isinstance(result, torch.Tensor | tuple | list):
             return result
-        if isinstance(result, torch.Tensor) and result.layout is not torch.strided:
-            raise Untraceable("makes a sparse tensor")
 
-        node = self.add(SAME_AS.get(func, func), node_args, node_kwargs, describe(result))
+        node = self.add(SAME_AS.get(func, func), node_args, node_kwargs, self.describe(result))
+        if written := written_operands(func, fake_args, fake_kwargs):
+            self.prelude.note(node, None, list(map(torch_private.storage_id, written)))
         if draws_random_numbers(func, args, kwargs):
             drawn: Any = result[0] if isinstance(result, tuple | list) and result else result
             self.random.note(node, getattr(drawn, "device", self.device))
         self._bind_result(result, node)
         return result
+
+    def _without_masks(self, tensor: torch.Tensor, indices: list[Any]) -> list[Any]:
+        """As the kernel does, so that only the mask is needed to tell the size."""
+        plain: list[Any] = []
+        for index in indices:
+            if not _is_mask(index):
+                plain.append(index)
+                continue
+            if index.shape != tensor.shape[len(plain) : len(plain) + index.dim()]:
+                raise IndexError("The shape of the mask doesn't match that of the indexed tensor.")
+            places = self._record(aten.nonzero.default, (index,), {})
+            plain += [self._record(aten.select.int, (places, 1, axis), {}) for axis in range(index.dim())]
+        return plain
+
+    def _sized_by_data(self, func: Any, args: Any, node_args: Any, node_kwargs: Any) -> torch.Tensor:
+        length = self.prelude.read(_length_of(func), node_args, node_kwargs, self.phase, is_size=True)
+        if length is None or (func is aten.bincount.default and args[1:] and args[1] is not None):
+            raise Untraceable(f"makes a shape that depends on data ({func})")
+        if func is aten.nonzero.default:
+            return self.empty((length, args[0].dim()), torch.int64, args[0].device, (1, 0))
+        return self.empty((length,), torch.int64 if func is aten.bincount.default else args[0].dtype, args[0].device)
 
     def _bind_result(self, result: Any, node: Node) -> None:
         if isinstance(result, torch.Tensor):
@@ -228,4 +283,4 @@ class Recorder(torch_private.TorchDispatchMode):
         elif isinstance(result, tuple | list):
             for index, item in enumerate(result):
                 if isinstance(item, torch.Tensor | tuple | list):
-                    self._bind_result(item, self.add(operator.getitem, (node, index), {}, describe(item)))
+                    self._bind_result(item, self.add(operator.getitem, (node, index), {}, self.describe(item)))

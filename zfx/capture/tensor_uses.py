@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from zfx import torch_private
+from zfx.capture.fakes import Fake
 from zfx.capture.guards import ABSENT
 from zfx.capture.identity import KEYED, KnowsByIdentity, address, addresses, kept_among, parameter_for
 from zfx.capture.reads import Reads
 from zfx.capture.untraceable import Untraceable
-from zfx.torch_private import FakeTensor
 
 HISTORY = ("grad_fn", "is_leaf", "retains_grad", "output_nr", "_base", "_version")
 """These are right only for a tensor that the trace computed."""
@@ -47,13 +47,13 @@ def _names_no_tensor_class(value: Any) -> bool:
     if type(value) in (tuple, list, set, frozenset, dict):
         return all(map(_names_no_tensor_class, value))
     if type(value) is str:
-        return value not in "Tensor Parameter FakeTensor"
+        return value not in "Tensor Parameter Fake"
     return isinstance(value, type) and not issubclass(value, torch.Tensor)
 
 
 def _is_fake_class(value: Any) -> bool:
     """Or its name."""
-    return value is FakeTensor or value is FakeTensor.__name__
+    return value is Fake or value is Fake.__name__
 
 
 def has_tensors(values: list[Any]) -> bool:
@@ -75,7 +75,7 @@ class TensorUses:
         """The same for the call's tensors."""
 
     def is_computed(self, tensor: torch.Tensor) -> bool:
-        return type(tensor) is FakeTensor and id(tensor) not in self.weights and id(tensor) not in self.inputs
+        return type(tensor) is Fake and id(tensor) not in self.weights and id(tensor) not in self.inputs
 
     def attribute(self, tensor: torch.Tensor, name: str) -> None:
         found = self.reads.class_attribute(torch.Tensor, name)
@@ -99,7 +99,7 @@ class TensorUses:
             vars(stand_in)[name] = value
 
     def set_attribute(self, tensor: torch.Tensor, name: str) -> None:
-        if name != "requires_grad" or type(tensor) is not FakeTensor:
+        if name != "requires_grad" or type(tensor) is not Fake:
             raise Untraceable(f"assigns to a tensor's .{name}")
 
     def index(self, index: Any) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import functools
+import re
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,23 +13,22 @@ import torch
 from torch.fx import Graph
 
 from zfx import torch_private
+from zfx.capture import prelude
 from zfx.capture.gradients import Flow, trace_gradients
 from zfx.capture.guards import Guard, Guards, same
 from zfx.capture.interception import Entry
 from zfx.capture.leaks import holds_fakes
 from zfx.capture.recorder import Recorder
-from zfx.capture.trees import Arguments, Builder, Outputs, map_tensors
+from zfx.capture.symbols import Assumptions, Change, Dimension, Numbers, Signature, Sizes, stands_for
+from zfx.capture.trees import Arguments, Builder, Outputs, map_tensors, memory_order
 from zfx.capture.untraceable import Opaque, Untraceable, first_line, line_of
 from zfx.capture.watch import Watch
 from zfx.errors import ZfxError
 from zfx.ir import ops
 from zfx.ir.effects import remove_dead_code
-from zfx.ir.graph import find
+from zfx.ir.graph import find, info, tensors_in
 from zfx.ir.layout import Layout
 from zfx.ir.skeleton import add_updates
-
-Dimension = tuple[int, int]
-"""A tensor's position among a call's tensors, and one of its dimensions."""
 
 
 @dataclass(frozen=True)
@@ -49,9 +49,11 @@ class Trace:
     constants: list[Any]
     """The Python objects in the result."""
     held: list[torch.Tensor]
-    symbols: dict[str, list[Dimension]]
-    """The dimensions that each symbol stands for."""
-    shapes_hold: Callable[[Sequence[int]], bool]
+    signature: Signature
+    readings: dict[str, prelude.Reading]
+    assumptions: Assumptions
+    examples: Sizes
+    """The symbols in the call that was traced."""
     guards: Guards
     parameters: list[str]
     flow: Flow
@@ -59,6 +61,8 @@ class Trace:
     """Whether the code asked for the exact size of every dimension that was to vary."""
     backward_holds: Callable[[], bool] = bool
     """Traces again, to see whether what has changed since forward makes a difference to backward."""
+    is_new: bool = True
+    """Until it first runs."""
     unsteady: Opaque | None = None
     """Set once something that backward reads has changed after a forward."""
 
@@ -70,18 +74,71 @@ class Trace:
     def likely_tangents(self) -> frozenset[int]:
         return self.flow.likely_tangents
 
+    @property
+    def symbols(self) -> dict[str, list[Dimension]]:
+        """The dimensions that symbols stand for."""
+        return self.signature.dimensions
+
+    def shaping(self, sizes: Sizes) -> Sizes:
+        """The symbols on which the size of some tensor depends."""
+        return {name: size for name, size in sizes.items() if name in self._in_shapes}
+
+    @functools.cached_property
+    def _in_shapes(self) -> set[str]:
+        values = {value for node in self.graph.nodes for value in tensors_in(info(node).result)}
+        text = " ".join(size for value in values for size in value.symbolic_shape or ())
+        return self.examples.keys() & re.findall(r"\w+", text)
+
+    def match(self, arguments: Arguments) -> Sizes | Change:
+        """The symbols' values, if the trace holds for this call. It has the structure of the traced one."""
+        sizes = self.signature.match(arguments)
+        if isinstance(sizes, Change):
+            return sizes
+        if (guard := self.guards.before_forward.first_change()) is not None:
+            return Change(guard.label, guard.source, 2)
+        for name, place in self.signature.places.items():
+            sizes[name] = place.now()
+            if not stands_for(place.value, sizes[name]):
+                return Change(place.label, place.source, 2)
+        failed = prelude.check(list(self.readings.values()), arguments.tensors, self.held, sizes)
+        if isinstance(failed, Change):
+            return failed
+        if failed is None and self.assumptions(list(sizes.values())):
+            return sizes
+        return self._blame_symbol(sizes, failed or self.assumptions, arguments)
+
+    def sizes_for(self, arguments: Arguments) -> Sizes:
+        """For callers that have this one trace, and have put the model in another state."""
+        sizes = {name: arguments.tensors[position].shape[axis] for name, ((position, axis), *_) in self.symbols.items()}
+        if isinstance(failed := prelude.check([*self.readings.values()], arguments.tensors, self.held, sizes), Change):
+            raise ZfxError(f"These batches differ in {failed.label} ({failed.source}), so they need several graphs.")
+        return sizes
+
+    def _blame_symbol(self, sizes: Sizes, assumptions: Assumptions, arguments: Arguments) -> Change:
+        """The first whose new value breaks the assumptions."""
+        values = dict(self.examples)
+        for name in sizes:
+            values[name] = sizes[name]
+            if not assumptions(list(values.values())):
+                break
+        read = (reading.change for reading in self.readings.values() if reading.symbol == name)
+        return self.signature.describe(name, arguments) or next(read)
+
     def equals(self, other: "Trace") -> bool:
         ours, theirs = ([f"{n.target}{n.args}{n.kwargs}" for n in trace.graph.nodes] for trace in (self, other))
         # A constant that is made during the trace is a new tensor each time.
         tensors = (a is b or a.is_meta or torch.equal(a, b) for a, b in zip(self.held, other.held, strict=True))
-        return ours == theirs and same(tuple(self.constants), tuple(other.constants)) and all(tensors)
+        are_alike = ours == theirs and list(self.readings) == list(other.readings)
+        return are_alike and same(tuple(self.constants), tuple(other.constants)) and all(tensors)
 
-    def check_before_backward(self, module: str) -> None:
+    def check_before_backward(self, module: str, sizes: Sizes) -> None:
         """Checkpointing runs the model's code again in backward, where it would see what has changed since."""
-        if (change := self.guards.before_backward.first_change()) is None:
+        places = self.signature.places
+        number = next((places[n] for n in self.signature.read_in_backward if not same(sizes[n], places[n].now())), None)
+        if (change := number or self.guards.before_backward.first_change()) is None:
             return
         self.unsteady = Opaque(module, f"reads {change.label} in backward, by when it has changed", change.source)
-        if not self.backward_holds():
+        if number or not self.backward_holds():
             raise ZfxError(
                 f"{change.label} changed between a forward and its backward, which reads it again ({change.source}), "
                 "so the gradients would not be those of that forward. Change it after backward()."
@@ -102,22 +159,22 @@ def torch_modes(device: str) -> tuple[Any, ...]:
     )
 
 
-def memory_order(tensor: torch.Tensor) -> tuple[int, ...] | None:
-    """The order of a permuted, dense tensor's dimensions. Any other tensor is passed to a graph contiguous."""
-    if tensor.is_contiguous():
-        return None
-    order = tuple(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
-    return order if tensor.permute(order).is_contiguous() else None
-
-
-def capture(entry: Entry, arguments: Arguments, weights: Weights, varying: Collection[Dimension] = ()) -> Trace:
-    """Leaves no mark on the model, or raises Untraceable."""
+def capture(
+    entry: Entry,
+    arguments: Arguments,
+    weights: Weights,
+    varying: Collection[Dimension] = (),
+    numbers: Numbers | None = None,
+    data: Sequence[torch.Tensor] | None = None,
+) -> Trace:
+    """Leaves no mark on the model, or raises Untraceable. `data` has the values of tensors that are passed without."""
     if not all(isinstance(mode, torch.device) for mode in torch_private.function_modes()):
         raise Untraceable("is called under a TorchFunctionMode")
-    trace = contextvars.copy_context().run(_capture, functools.partial(_Tracer, entry, arguments, weights, varying))
+    new_tracer = functools.partial(_Tracer, entry, weights, varying, numbers)
+    trace = contextvars.copy_context().run(_capture, functools.partial(new_tracer, arguments, data))
     trace.guards.seal()
     if trace.guards.before_backward.guards:
-        trace.backward_holds = _backward_check(weakref.ref(trace), entry, arguments, weights, varying)
+        trace.backward_holds = _backward_check(weakref.ref(trace), new_tracer, arguments, weights.device.type)
     return trace
 
 
@@ -145,18 +202,18 @@ def _blame(change: Guard, may_pass: bool) -> Untraceable:
 
 
 def _backward_check(
-    reference: "weakref.ref[Trace]", entry: Entry, given: Arguments, weights: Weights, varying: Collection[Dimension]
+    reference: "weakref.ref[Trace]", new_tracer: Callable[..., "_Tracer"], given: Arguments, device: str
 ) -> Callable[[], bool]:
     like = {id(t): torch.empty_like(t, device="meta", requires_grad=t.requires_grad) for t in given.tensors}
     arguments = Arguments(*map_tensors((given.args, given.kwargs), lambda tensor: like[id(tensor)], copy_all=True))
-    device = weights.device.type
     autocast = (device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
 
     def holds() -> bool:
         trace = reference()
         assert trace is not None
         with trace.guards.as_traced() as catch_up, torch.enable_grad(), torch.autocast(*autocast):
-            tracer = _Tracer(entry, arguments, weights, varying, catch_up)
+            tracer = new_tracer(arguments, None, catch_up)
+            tracer.recorder.prelude.earlier = trace.readings
             try:
                 return trace.equals(tracer.run())
             except Untraceable:
@@ -171,17 +228,22 @@ class _Tracer:
     def __init__(
         self,
         entry: Entry,
-        arguments: Arguments,
         weights: Weights,
         varying: Collection[Dimension],
+        numbers: Numbers | None,
+        arguments: Arguments,
+        data: Sequence[torch.Tensor] | None,
         after_forward: Callable[[], None] = lambda: None,
     ) -> None:
         self.entry, self.arguments, self.weights, self.varying = entry, arguments, weights, varying
         self.after_forward = after_forward
-        self.recorder = Recorder(weights.device, symbolic=bool(varying))
+        self.numbers, symbolic = numbers or Numbers(), bool(varying or numbers)
+        self.recorder = Recorder(weights.device, data or arguments.tensors, symbolic)
+        self.recorder.prelude.makes_symbols = numbers is not None
+        self.signature = Signature([tensor.shape for tensor in arguments.tensors], arguments.numbers)
         self.stand_ins: dict[str, torch.Tensor] = {}
         self.stack = [entry.name]
-        self.watch = Watch(entry.interception, weights.names, symbolic=bool(varying))
+        self.watch = Watch(entry.interception, weights.names, symbolic)
         self.guards = self.watch.guards
 
     # The interception's handler.
@@ -217,7 +279,9 @@ class _Tracer:
     def run(self) -> Trace:
         try:
             with self._isolated():
-                trace = self._trace()
+                call = self._fake_call()
+                with self.signature.opening_places(self.numbers.places, self.recorder.symbols, self.guards):
+                    trace = self._trace(*call)
             if caught := self.recorder.failure or self.watch.failure:
                 raise caught
         except Untraceable as refusal:
@@ -254,12 +318,8 @@ class _Tracer:
             finally:
                 torch.clear_autocast_cache()
 
-    def _trace(self) -> Trace:
+    def _trace(self, inputs: list[torch.Tensor], args: tuple, kwargs: dict[str, Any]) -> Trace:
         recorder = self.recorder
-        inputs, symbols, dimensions = self._fake_inputs()
-        fakes = dict(zip(map(id, self.arguments.tensors), inputs, strict=True))
-        call = (self.arguments.args, self.arguments.kwargs)
-        args, kwargs = map_tensors(call, lambda tensor: fakes[id(tensor)], copy_all=True)
         passed = Arguments(args, kwargs)
         self.watch.tensors.inputs.update(zip(map(id, inputs), self.arguments.tensors, strict=True))
         modes = torch_modes(self.weights.device.type)
@@ -283,38 +343,33 @@ class _Tracer:
         recorder.check_held(self.watch.reads.old)
         add_updates(recorder.graph, recorder.end)
         remove_dead_code(recorder.graph)
+        sizes = [recorder.symbols.made[name] for name in self.signature.dimensions]
         return Trace(
             recorder.graph,
             outputs.build,
             outputs.constants,
             recorder.held,
-            dimensions,
-            torch_private.shape_guard(recorder.fake_mode, symbols) if symbols else lambda values: True,
+            self.signature,
+            recorder.prelude.readings,
+            recorder.symbols.assumptions(),
+            recorder.symbols.examples,
             self.guards,
             list(dict.fromkeys(str(node.args[0]) for node in find(recorder.graph, ops.parameter))),
             flow,
-            bool(symbols) and not any(torch_private.symbolic_code(symbol)[1] for symbol in symbols),
+            bool(sizes) and not any(torch_private.symbolic_code(size)[1] for size in sizes),
         )
 
-    def _fake_inputs(self) -> tuple[list[torch.Tensor], list[torch.SymInt], dict[str, list[Dimension]]]:
-        """Varying dimensions of equal size share a symbol."""
-        symbols: dict[int, torch.SymInt] = {}
-        dimensions: dict[str, list[Dimension]] = {}
-        inputs = []
-        for position, tensor in enumerate(self.arguments.tensors):
-            shape: list[Any] = list(tensor.shape)
-            for dimension, size in enumerate(tensor.shape):
-                if (position, dimension) in self.varying and size > 1:
-                    if size not in symbols:
-                        symbols[size] = torch_private.new_symbol(self.recorder.fake_mode, f"d{len(symbols)}", size)
-                    shape[dimension] = symbols[size]
-                    dimensions.setdefault(torch_private.symbol_name(symbols[size]), []).append((position, dimension))
-            fake = self.recorder.empty(shape, tensor.dtype, tensor.device, memory_order(tensor))
-            self.recorder.placeholder(f"input_{position}", fake.requires_grad_(tensor.requires_grad))
-            inputs.append(fake)
-        for symbol in symbols.values():
-            self.recorder.placeholder(torch_private.symbol_name(symbol), symbol)
-        return inputs, list(symbols.values()), dimensions
+    def _fake_call(self) -> tuple[list[torch.Tensor], tuple, dict[str, Any]]:
+        """The fake of each of the call's tensors, and the arguments made with them."""
+        recorder, tensors = self.recorder, self.arguments.tensors
+        fakes = {}
+        for tensor, shape in zip(tensors, self.signature.open_shapes(self.varying, recorder.symbols), strict=True):
+            fake = fakes[id(tensor)] = recorder.empty(shape, tensor.dtype, tensor.device, memory_order(tensor))
+            recorder.placeholder(f"input_{len(fakes) - 1}", fake.requires_grad_(tensor.requires_grad))
+        numbers = iter(self.signature.open_numbers(self.numbers.arguments, recorder.symbols))
+        call = (self.arguments.args, self.arguments.kwargs)
+        args, kwargs = map_tensors(call, lambda tensor: fakes[id(tensor)], copy_all=True, numbers=numbers)
+        return list(fakes.values()), args, kwargs
 
     @contextlib.contextmanager
     def _in_backward(self) -> Iterator[None]:

@@ -5,19 +5,20 @@ import copy
 import dataclasses
 import enum
 import functools
+import operator
 import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 
+from zfx.capture.fakes import SYMBOLIC, Fake
 from zfx.capture.untraceable import Untraceable
-from zfx.torch_private import FakeTensor
 
 ATOMS = (type(None), bool, int, float, complex, str, bytes, range, type(...), enum.Enum, torch.dtype, torch.device)
 CALLABLES = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType, functools.partial, torch.nn.Module)
+NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
 RECORDS = (collections.UserDict, collections.UserList, types.SimpleNamespace)
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def _is_record(value: Any) -> bool:
@@ -65,16 +66,34 @@ def _with_attributes(made: Any, attributes: dict[str, Any]) -> Any:
     return made
 
 
-def map_tensors(value: Any, function: Callable[[torch.Tensor], Any], *, copy_all: bool = False) -> Any:
-    """Rebuilds the containers in which a tensor was replaced, or all of them."""
+def map_tensors(
+    value: Any, function: Callable[[torch.Tensor], Any], *, copy_all: bool = False, numbers: Iterator[Any] | None = None
+) -> Any:
+    """Rebuilds the containers in which a tensor was replaced, or all of them. `numbers` replace ints and floats."""
     if isinstance(value, torch.Tensor):
         return function(value)
     if not (isinstance(value, tuple | list | dict) or _is_record(value)):
-        return value
+        return next(numbers) if numbers is not None and type(value) in NUMBERS else value
     parts = (_entries(value), {} if type(value) in (tuple, list, dict) else _attributes(value))
-    mapped = [{key: map_tensors(item, function, copy_all=copy_all) for key, item in part.items()} for part in parts]
+    numbers = None if isinstance(value, enum.Enum) else numbers
+    mapped = [
+        {key: map_tensors(item, function, copy_all=copy_all, numbers=numbers) for key, item in part.items()}
+        for part in parts
+    ]
     same = all(new[key] is old[key] for new, old in zip(mapped, parts, strict=True) for key in old)
     return value if same and not copy_all else _maker(value)(*mapped)
+
+
+def memory_order(tensor: torch.Tensor) -> tuple[int, ...] | None:
+    """The order of a permuted, dense tensor's dimensions. Any other tensor is passed to a graph contiguous."""
+    if tensor.is_contiguous():
+        return None
+    order = tuple(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+    return order if tensor.permute(order).is_contiguous() else None
+
+
+def dense(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if memory_order(tensor) else tensor.contiguous()
 
 
 def pair_containers(own: Any, copied: Any) -> Iterator[tuple[Any, Any, Any]]:
@@ -101,11 +120,12 @@ def write_back(copies: list[tuple[Any, Any, Any]]) -> None:
 
 
 class Arguments:
-    """A call's distinct tensors, and a key for all the rest of it."""
+    """A call's distinct tensors, its ints and floats, and a key for all the rest of it."""
 
     def __init__(self, args: tuple, kwargs: dict[str, Any]) -> None:
         self.args, self.kwargs = args, kwargs
         self.tensors: list[torch.Tensor] = []
+        self.numbers: list[Any] = []
         self.shared: list[Any] = []
         """What traced code gets as it is: functions, modules and the keys of dicts."""
         self.positions: dict[int, int] = {}
@@ -115,7 +135,19 @@ class Arguments:
 
     def is_unchanged(self) -> bool:
         now = Arguments(self.args, self.kwargs)
-        return now.structure == self.structure and now.positions == self.positions
+        is_alike = now.structure == self.structure and now.positions == self.positions
+        return is_alike and all(map(operator.is_, now.numbers, self.numbers))
+
+    def named(self) -> dict[str, Any]:
+        return {f"argument {i}": item for i, item in enumerate(self.args)} | self.kwargs
+
+    def name_of_tensor(self, position: int) -> str:
+        """That of the argument which holds it."""
+        wanted = id(self.tensors[position])
+        return next(name for name, item in self.named().items() if wanted in Arguments((item,), {}).positions)
+
+    def name_of_number(self, position: int) -> str:
+        return [name for name, item in self.named().items() for _ in Arguments((item,), {}).numbers][position]
 
     def _key(self, value: Any) -> Any:
         cls = type(value)
@@ -128,16 +160,19 @@ class Arguments:
                     self.obstacle = f"is passed a sparse, nested or subclassed tensor ({cls.__name__})"
                 elif value.is_conj():
                     self.obstacle = "is passed a lazily conjugated tensor"
-            names = vars(value) if cls is not FakeTensor else ()  # of the attributes that the caller gave it
+            names = vars(value) if cls is not Fake else ()  # of the attributes that the caller gave it
             return self.positions[id(value)], value.dtype, value.device, value.dim(), value.requires_grad, *names
-        if cls is float:
-            return cls, repr(value)  # -0.0 equals 0.0, and no NaN equals another.
+        if cls in NUMBERS:
+            self.numbers.append(value)
+            return cls
         if isinstance(value, ATOMS) and (isinstance(value, enum.Enum) or not getattr(value, "__dict__", None)):
             return cls, value
         if cls is tuple or cls is list:
             return cls, tuple(map(self._key, value))
         if isinstance(value, slice):
-            return cls, self._key((value.start, value.stop, value.step))
+            count, key = len(self.numbers), self._key((value.start, value.stop, value.step))
+            bounds, self.numbers[count:] = repr(self.numbers[count:]), []
+            return cls, key, bounds
         if isinstance(value, dict | tuple | list) or _is_record(value):
             parts = (_entries(value), _attributes(value))
             self.shared += [key for key in parts[0] if type(key) is not str]

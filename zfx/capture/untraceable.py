@@ -38,6 +38,10 @@ class Opaque:
         return f"{self.module or 'the root'} {self.reason}" + (f" ({self.source})" if self.source else "")
 
 
+class Postponed(Opaque):
+    """Compiling can't be afforded for now, so the modules that it calls aren't compiled in its place."""
+
+
 class Untraceable(BaseException):
     """Ends a trace. It isn't an Exception, so that the model's own handlers let it through."""
 

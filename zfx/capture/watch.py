@@ -21,6 +21,7 @@ from zfx import torch_private
 from zfx.capture import bytecode
 from zfx.capture.bytecode import NULL, Action, Step
 from zfx.capture.calls import Calls
+from zfx.capture.fakes import SYMBOLIC, Fake
 from zfx.capture.guards import ABSENT, Guards
 from zfx.capture.identity import parameter_for
 from zfx.capture.interception import Entry, Interception
@@ -55,6 +56,15 @@ def _call(function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> 
     return function(*args, **kwargs)
 
 
+def _isinstance(value: Any, classes: Any) -> bool:
+    """A symbol passes for the int or float that it stands for."""
+    return _call(isinstance, (torch_private.example_of(value) if type(value) in SYMBOLIC else value, classes), {})
+
+
+FOR_SYMBOLS = {"range": _Range, "isinstance": _isinstance}
+"""While there are symbols, the user's modules have these in place of the built-in ones."""
+
+
 def _warning_filters() -> tuple[Any, ...]:
     return tuple(warnings.filters)
 
@@ -77,7 +87,7 @@ class Watch:
         self.failure: Untraceable | None = None
         """The first refusal, in case the model catches it."""
         self._weights, self._symbolic = weights, symbolic
-        self._with_range: list[dict[str, Any]] = []
+        self._lent: list[tuple[dict[str, Any], str]] = []
         self._new_cells: dict[int, types.CellType] = {}
         self._ran_in_forward: set[CodeType] = set()
         self._sealed: contextlib.ExitStack | None = None
@@ -99,8 +109,8 @@ class Watch:
         finally:
             if collects:
                 gc.enable()
-            while self._with_range:
-                del self._with_range.pop()["range"]
+            while self._lent:
+                dict.pop(*self._lent.pop())
 
     def run_forward(self, entry: Entry, args: tuple, kwargs: dict[str, Any]) -> Any:
         bytecode.untraced(self._guard_forward, entry)
@@ -112,7 +122,7 @@ class Watch:
         self.reads.class_attribute(self.reads.class_of(entry.module), "forward")
 
     def _on_old_tensor(self, tensor: torch.Tensor, label: str) -> None:
-        if id(parameter_for(tensor)) in self._weights or type(tensor) is torch_private.FakeTensor:
+        if id(parameter_for(tensor)) in self._weights or type(tensor) is Fake:
             return
         if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
             raise Untraceable(f"uses {label}, a subclassed tensor ({type(tensor).__name__})")
@@ -139,9 +149,10 @@ class Watch:
         code, by_user = frame.f_code, trust is Trust.USER
         if not self.guards.in_backward:
             self._ran_in_forward.add(code)
-        if self._symbolic and by_user and "range" in code.co_names and "range" not in frame.f_globals:
-            frame.f_globals["range"] = _Range
-            self._with_range.append(frame.f_globals)
+        for name in FOR_SYMBOLS if self._symbolic and by_user else ():
+            if name in code.co_names and name not in frame.f_globals:
+                frame.f_globals[name] = FOR_SYMBOLS[name]
+                self._lent.append((frame.f_globals, name))
         # A custom backward or a hook runs long after the guards are checked. Checkpointing runs in grad mode.
         runs_late = by_user and code not in self._ran_in_forward and not torch.is_grad_enabled()
         return bytecode.follow(frame, _Frame(self, bytecode.steps_of(code), by_user, runs_late), instructions=True)
@@ -238,7 +249,7 @@ class Watch:
         return False
 
     def _global(self, frame: FrameType, name: str) -> None:
-        is_lent = name == "range" and frame.f_globals.get(name) is _Range
+        is_lent = name in FOR_SYMBOLS and frame.f_globals.get(name) is FOR_SYMBOLS[name]
         if is_lent or self.reads.item(frame.f_globals, name, "").value is ABSENT:
             self.reads.item(frame.f_builtins, name, "")
 

@@ -11,7 +11,7 @@ from zfx import torch_private
 from zfx.capture.interception import Entry
 from zfx.capture.trace import Trace
 from zfx.capture.trees import Arguments, map_tensors
-from zfx.capture.untraceable import Opaque
+from zfx.capture.untraceable import Opaque, Postponed
 from zfx.engine.check import CheckedCall
 from zfx.engine.foreign_backward import hold_weights_in_backward
 from zfx.engine.lazy_weights import LazyWeight
@@ -68,6 +68,7 @@ class CallScope:
         self.asked: dict[str, torch.Tensor | None] = {}
         """Those of them for which an autograd.grad is under way, with the regions' terms so far."""
         self._differentiates_inputs = False
+        self._is_postponed = False
         self._eager: list[str] = []
         self._borrowed: dict[str, LentParameter] = {}
         self._noted: set[str] = set()
@@ -81,20 +82,30 @@ class CallScope:
         if self.changed_what_trains:
             self.changed_what_trains = False
             engine.follow_requires_grad()
+        nested, ledger = bool(self._eager) or self is engine.backward.call_scope, entry.interception.ledger
+        if not nested:
+            ledger.begin_call()
+        # The modules in a postponed one stay eager, and so does their recomputation in backward.
+        elif not engine.trace_cache(entry).calls and (self._is_postponed or not self._eager):
+            return self._run_postponed(entry, args, kwargs)
         arguments = Arguments(args, kwargs)
         found = self._find(entry, arguments)
-        nested = bool(self._eager) or self is engine.backward.call_scope
         if not nested:
             self._differentiates_inputs = any(tensor.requires_grad for tensor in arguments.tensors)
-            engine.budget.review(None if isinstance(found, Opaque) else found)
+            engine.budget.review(None if isinstance(found, Opaque) else (found[0], found[0].shaping(found[1])))
         if isinstance(found, Opaque):
+            was_postponed, self._is_postponed = self._is_postponed, self._is_postponed or type(found) is Postponed
             try:
                 return self._run_opaque(found, entry, args, kwargs)
             except Exception:
                 engine.trace_cache(entry).forget_last_verdict()
                 raise
+            finally:
+                self._is_postponed = was_postponed
         trace, sizes = found
-        compiled = engine.compiled(trace, sizes, entry if nested else None)
+        is_new, trace.is_new = trace.is_new, False
+        with ledger.compiling(entry.name, "rewriting a graph") if is_new else contextlib.nullcontext():
+            compiled = engine.compiled(trace, trace.shaping(sizes), entry if nested else None)
         # A checkpoint needs its recomputation to run as its forward did.
         in_checkpoint = torch_private.has_saved_tensor_hooks()
         if compiled.is_differentiated_twice and not in_checkpoint:
@@ -134,6 +145,15 @@ class CallScope:
             return self._run_eagerly(entry, args, kwargs)
         finally:
             self.traces = True
+            self._eager.pop()
+
+    def _run_postponed(self, entry: Entry, args: tuple, kwargs: dict[str, Any]) -> Any:
+        was_postponed, self._is_postponed = self._is_postponed, True
+        self._eager.append(entry.name)
+        try:
+            return self._run_eagerly(entry, args, kwargs)
+        finally:
+            self._is_postponed = was_postponed
             self._eager.pop()
 
     def _run_eagerly(self, entry: Entry, args: tuple, kwargs: dict[str, Any]) -> Any:

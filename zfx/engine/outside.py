@@ -14,6 +14,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from zfx import torch_private
+from zfx.capture.fakes import Fake
 from zfx.engine.autograd import will_accumulate
 from zfx.engine.bucket_programs import BucketPrograms
 from zfx.engine.lazy_weights import BUCKETS_KEPT, Gatherer, LazyWeight, Place
@@ -99,7 +100,7 @@ class Outside:
     def receive(self, master: Any, gradient: torch.Tensor) -> None:
         """Takes this rank's own gradient for the whole parameter."""
         state, index = master.zfx_home
-        if state.gradient is None or isinstance(gradient, torch_private.FakeTensor):
+        if state.gradient is None or isinstance(gradient, Fake):
             raise ZfxError(
                 f"{state.bucket.slots[index].name} got a gradient that zfx can't average. Read it from its module, "
                 "and call the model once after unfreezing it."

@@ -9,7 +9,8 @@ import torch
 from torch.fx import Graph
 
 from zfx import torch_private
-from zfx.capture.trace import Trace, memory_order
+from zfx.capture.trace import Trace
+from zfx.capture.trees import dense
 from zfx.engine.autograd import Nodes, Sweep
 from zfx.engine.lazy_weights import weights_changed
 from zfx.engine.lending import LentParameter, add, begin_backward, reduce_whole
@@ -103,14 +104,14 @@ class Call:
     def run(self, tensors: list[torch.Tensor]) -> list[Any]:
         compiled = self.compiled
         if not compiled.trace.differentiable:
-            return [_own(output) for output in self.forward(_dense(tensors))[0]]
+            return [_own(output) for output in self.forward(map(dense, tensors))[0]]
         engine = self.call_scope.engine
         self.inputs = len(tensors)
         self.trained = [name for name in compiled.owned if name in engine.weights.trainable]
         masters = [engine.masters[name] for name in self.trained]
         # A forward may enable gradients for itself.
         with torch.enable_grad(), torch_private.without_torch_function():
-            return Nodes(self).apply([*_dense(tensors), *self.borrowed.values(), *masters])
+            return Nodes(self).apply([*map(dense, tensors), *self.borrowed.values(), *masters])
 
     def _weight(self, name: str) -> LentParameter:
         """A backward may need one that forward gathered for itself."""
@@ -186,7 +187,7 @@ class Call:
                 f"A tensor that the backward {self.where} needs, {variant.saved_types[min(edited)]}, has been modified "
                 "by an inplace operation. Change a clone of the output, input or buffer, or change it after backward."
             )
-        self.compiled.trace.check_before_backward(self.module)
+        self.compiled.trace.check_before_backward(self.module, self.sizes)
         for bucket, slots in variant.program(Phase.BACKWARD).slots_read.items():
             self._check_unchanged(bucket, slots)
         self._check_named(name for name in variant.borrowed[Phase.BACKWARD] if name not in self.borrowed)
@@ -220,10 +221,6 @@ class Call:
         self.rerun.run({name: self._weight(name) for name in names}, self.where)
         self.compiled.is_differentiated_twice = True
         return self.rerun
-
-
-def _dense(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    return [tensor if memory_order(tensor) else tensor.contiguous() for tensor in tensors]
 
 
 def _own(output: Any) -> Any:

@@ -44,6 +44,7 @@ class DryRun:
         self._eager: list[str] = []
         self._lent: dict[str, torch.Tensor] = {}
         self._counted: dict[int, torch.Tensor] = {}
+        self._data: dict[int, torch.Tensor] = {}
         self._guesses = _Guesses()
 
     def run(self, args: tuple, kwargs: dict[str, Any], options: Options) -> None:
@@ -51,7 +52,11 @@ class DryRun:
 
         def stand_in(tensor: torch.Tensor) -> torch.Tensor:
             like = torch.empty_like(tensor, device=META, dtype=options.working_dtype(tensor.dtype))
-            return stand_ins.setdefault(id(tensor), like.requires_grad_(tensor.requires_grad))
+            like = stand_ins.setdefault(id(tensor), like.requires_grad_(tensor.requires_grad))
+            if not like.is_floating_point():  # Masks and positions decide the path. Without data, nothing is masked.
+                device = self.weights.device
+                self._data[id(like)] = torch.ones_like(like, device=device) if tensor.is_meta else tensor.to(device)
+            return like
 
         with torch.inference_mode(False), torch.enable_grad(), self._intercepting() as root:
             args, kwargs = map_tensors((args, kwargs), stand_in, copy_all=True)
@@ -109,7 +114,8 @@ class DryRun:
             if arguments.obstacle:
                 raise Untraceable(arguments.obstacle)
             with torch_private.without_dispatch_modes(), entry.interception.handled_by(Untouched()):
-                trace = capture(entry, arguments, self.weights)
+                data = [self._data.get(id(tensor), tensor) for tensor in arguments.tensors]
+                trace = capture(entry, arguments, self.weights, data=data)
         except Untraceable as failure:
             module = entry.name if failure.module is None else failure.module
             self.verdicts[entry.name] = Opaque(module, failure.reason, failure.source)

@@ -5,6 +5,7 @@ from collections import Counter
 import torch
 from torch.fx import Graph
 
+from zfx.capture.ledger import Ledger
 from zfx.engine.call_scope import EagerRead, Record, RegionRun
 from zfx.engine.compiled_model import Engine
 from zfx.errors import ZfxError
@@ -14,7 +15,7 @@ from zfx.pipeline import rewrite
 from zfx.report.report import Report
 from zfx.report.step import Step
 from zfx.report.stitch import Part, Read, Region, causes, stitch
-from zfx.report.summary import counted
+from zfx.report.summary import counted, duration
 from zfx.runtime.fusion import refusal
 from zfx.runtime.kernels import kernels_for
 from zfx.runtime.kernels.compiled import CompiledKernels
@@ -39,6 +40,7 @@ def explain(model: torch.nn.Module) -> Report:
         step.notes.append(WITHOUT_GRADIENTS)
     graphs = [event.compiled.latest.graph for event in record.events if isinstance(event, RegionRun)]
     step.notes += [*engine.budget.notes, *_slow_kernels(engine), *_refusals(graphs)]
+    step.notes += _traces(engine.interception.ledger)
     return Report(step)
 
 
@@ -83,6 +85,14 @@ def _slow_kernels(engine: Engine) -> list[str]:
             kernels_for(engine.device if kind == engine.device.type else torch.device(kind)), CompiledKernels
         )
     ]
+
+
+def _traces(ledger: Ledger) -> list[str]:
+    causes = [f"{n} for {cause}" + f" ({line})" * bool(line) for (cause, line), n in ledger.causes.most_common()]
+    total = counted(ledger.causes.total(), "trace")
+    return (
+        [f"{total}, compiled in {duration(ledger.seconds)}: {'; '.join(causes)}."] if ledger.causes.total() > 1 else []
+    )
 
 
 def _refusals(graphs: list[Graph]) -> list[str]:

@@ -53,7 +53,7 @@ class Cluster:
             phases, placeholders = self.phases[which], self.graphs[which].find_nodes(op="placeholder")
             seed = self.case.seed(step, micro_batch, rank.index)
             arguments = self.subject.arguments(seed, rank.index)
-            sizes = [arguments.tensors[position].shape[axis] for (position, axis), *_ in trace.symbols.values()]
+            sizes = trace.sizes_for(arguments).values()
             held = [tensor.clone() for tensor in trace.held]
             rank.values = dict(zip(placeholders, (*arguments.tensors, *sizes, *held), strict=True))
             torch.default_generator.manual_seed(seed)

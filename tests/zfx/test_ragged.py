@@ -1,0 +1,266 @@
+"""Batches whose masks, lengths and numbers change stay one graph, after a few traces."""
+
+import logging
+import math
+import time
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import zfx
+from tests.training import check_parity, compiled_regions, opaque_regions, seeded, traces_made
+from zfx import progress
+from zfx.capture import cache, ledger
+from zfx.errors import ZfxError
+
+SMALL = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2}
+GAIN = 1.0
+
+
+@pytest.fixture(autouse=True)
+def unlimited_budget(monkeypatch):
+    monkeypatch.setattr(ledger, "FREE_CALLS", 1000)
+
+
+class Applies(nn.Linear):
+    def __init__(self, function):
+        super().__init__(4, 4)
+        self.function, self.scale, self.settings = function, 1.0, {"count": 2}
+        self.register_buffer("switch", torch.zeros(()))
+
+    def forward(self, x, ids, **keywords):
+        return self.function(self, super().forward(x), ids, **keywords).square().sum() / 50
+
+
+def batch(generator, step, rank):
+    ids = torch.randint(0, 3, (12,), generator=generator)
+    ids[:3], ids[3 : 3 + step] = torch.tensor([2, 2, 0]), 1
+    return step, torch.randn(12, 4, generator=generator), ids
+
+
+def edited_before_reading(self, y, ids):
+    copy = ids.clone()
+    copy[2:][:1].fill_(7)
+    return y * copy.sum().item() / 20
+
+
+READINGS = {
+    "branch": (lambda self, y, ids: y.sin() if (ids == 1).sum() > 6 else y.cos(), 2),
+    "truth of a count": (lambda self, y, ids: y.sin() if ids.sum() else y.cos(), 1),
+    "equal": (lambda self, y, ids: y.sin() if torch.equal(ids[3:7], ids[4:8]) else y.cos(), 2),
+    "buffer": (lambda self, y, ids: y.sin() if self.switch > 3 else y.cos(), 2),
+    "mask": (lambda self, y, ids: y[ids != 1], 2),
+    "mask of two dimensions": (lambda self, y, ids: y[(ids != 1)[:, None].expand(-1, 4)], 2),
+    "masked_select": (lambda self, y, ids: y.masked_select((ids != 1)[:, None]), 2),
+    "where": (lambda self, y, ids: y[torch.where(ids != 1)[0]], 2),
+    "repeat_interleave": (lambda self, y, ids: y.repeat_interleave(ids, 0), 2),
+    "length": (lambda self, y, ids: y[: (ids != 1).sum().item()], 2),
+    "float": (lambda self, y, ids: y * ids.float().mean().item(), 2),
+    "edited": (edited_before_reading, 2),
+    "checkpoint": (lambda self, y, ids: checkpoint(lambda y: y[ids != 1].sin(), y, use_reentrant=False), 2),
+}
+
+
+@pytest.mark.parametrize("name", READINGS)
+def test_a_value_that_follows_from_the_inputs_stays_in_the_graph(name):
+    function, traces = READINGS[name]
+
+    def between(model, step):
+        model.switch.fill_(step)
+
+    model = check_parity(lambda: Applies(function), batch, lambda m, b: m(*b[1:]), steps=8, between=between)
+    assert not opaque_regions(model)
+    assert traces_made(model) == traces
+
+
+def counts_in_a_buffer(self, y, ids):
+    self.switch[...] += 1
+    return y.sin() if self.switch > 2 else y.cos()
+
+
+def edited_by_a_weight(self, y, ids):
+    copy = ids.float()
+    copy[:4].copy_(y[0].detach())
+    return y.sin() if copy[:4].sum() > 0 else y.cos()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda self, y, ids: y.sin() if y.sum() > 0 else y.cos(),
+        lambda self, y, ids: y.sin() if torch.rand(()) > 0.5 else y.cos(),
+        counts_in_a_buffer,
+        edited_by_a_weight,
+    ],
+)
+def test_any_other_value_is_read_eagerly(function):
+    model = check_parity(lambda: Applies(function), batch, lambda m, b: m(*b[1:]), steps=5)
+    assert "reads a tensor's value" in opaque_regions(model)[""].reason
+
+
+def test_a_mask_that_selects_one_row_or_none_is_right():
+    def make_batch(generator, step, rank):
+        return torch.randn(12, 4, generator=generator), torch.arange(12) < (5, 3, 1, 0, 12, 1)[step]
+
+    check_parity(lambda: Applies(lambda self, y, mask: y[mask]), make_batch, lambda m, b: m(*b), steps=6)
+
+
+NUMBERS = {
+    "unread": (lambda self, y, ids, n, **_: y, 2),
+    "slice": (lambda self, y, ids, n, **_: y[-n:] if isinstance(n, int) else y, 2),
+    "nested": (lambda self, y, ids, more, **_: y * more["rates"][0] + (1 - more["rates"][0]) ** 2, 2),
+    "threshold": (lambda self, y, ids, n, **_: y * min(1.0, n / 6), 3),
+    "attribute": (lambda self, y, ids, **_: y / self.scale, 2),
+    "item": (lambda self, y, ids, **_: y[: self.settings["count"]], 2),
+    "global": (lambda self, y, ids, **_: y * GAIN, 2),
+    "checkpoint": (lambda self, y, ids, **_: checkpoint(lambda y: (y * self.scale).sin(), y, use_reentrant=False), 2),
+    "exact": (lambda self, y, ids, **_: y * math.cos(self.scale), None),
+    "type": (lambda self, y, ids, n, **_: y * n / 9 if type(n) is int else y, None),
+    "text": (lambda self, y, ids, n, **_: y * len(f"{n}"), None),
+    "all items": (lambda self, y, ids, **_: y * sum(self.settings.values()) * self.settings["count"] / 99, None),
+}
+
+
+@pytest.mark.parametrize("name", NUMBERS)
+def test_a_number_that_changes_becomes_a_symbol(name):
+    function, traces = NUMBERS[name]
+
+    def between(model, step):
+        globals()["GAIN"], model.scale, model.settings["count"] = 1 / (step + 1), 1 + step / 7, step + 2
+
+    def loss(model, batch):
+        return model(*batch[1:], n=batch[0] + 2, more={"rates": [batch[0] / 9]})
+
+    model = check_parity(lambda: Applies(function), batch, loss, steps=9, between=between)
+    assert (type(GAIN), type(model.scale), type(model.settings["count"])) == (float, float, int)
+    assert "isinstance" not in globals()
+    if traces:
+        assert not opaque_regions(model)
+        assert traces_made(model) == traces
+
+
+def test_a_symbol_that_changes_before_its_recomputation_is_an_error():
+    model = zfx.compile(Applies(NUMBERS["checkpoint"][0]))
+    for model.scale in (1.0, 2.0, 3.0):
+        model(*batch(torch.Generator(), 0, 0)[1:]).backward()
+    loss = model(*batch(torch.Generator(), 0, 0)[1:])
+    model.scale = 4.0
+    with pytest.raises(ZfxError, match="scale changed between a forward and its backward"):
+        loss.backward()
+
+
+def llama():
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**SMALL, **HEADS, use_cache=False))
+
+
+def attention_calls(model, **inputs):
+    with torch.profiler.profile(record_shapes=True) as profile:
+        loss = model(**inputs).loss
+    calls = [event for event in profile.events() if "flash_attention" in event.name]
+    return loss, [(event.input_shapes, event.concrete_inputs) for event in calls]
+
+
+def test_attention_runs_with_the_plain_models_flags():
+    plain, model, ids = seeded(llama), zfx.compile(seeded(llama)), torch.randint(0, 32, (2, 8))
+    full, packed = torch.ones_like(ids), torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4]] * 2)
+    padded = full.tril(6)
+    for extra in ({}, {"attention_mask": full}, {"attention_mask": padded}, {"position_ids": packed}):
+        model(input_ids=ids, labels=ids, **extra)
+        ours, theirs = (attention_calls(subject, input_ids=ids, labels=ids, **extra) for subject in (model, plain))
+        torch.testing.assert_close(ours[0], theirs[0])
+        assert ours[1] == theirs[1] != []
+        assert not opaque_regions(model)
+
+
+def masks_differ_between_ranks():
+    def make_batch(generator, step, rank):
+        ids = torch.randint(0, 32, (2, 5 + step), generator=generator)
+        return {"input_ids": ids, "labels": ids, "attention_mask": torch.ones_like(ids).tril(3 + (step + rank) % 2 * 9)}
+
+    model = check_parity(llama, make_batch, lambda m, b: m(**b).loss, steps=5, stage=3)
+    return traces_made(model), list(opaque_regions(model))
+
+
+def test_ranks_may_take_different_branches(ranks):
+    assert ranks(2).run(masks_differ_between_ranks) == [(3, [])] * 2
+
+
+def test_experts_are_one_graph_in_fp32():
+    def mixtral():
+        return transformers.MixtralForCausalLM(transformers.MixtralConfig(**SMALL, **HEADS, num_local_experts=4))
+
+    def make_batch(generator, step, rank):
+        return torch.randint(0, 32, (2, 5 + step), generator=generator)
+
+    model = check_parity(mixtral, make_batch, lambda m, ids: m(input_ids=ids, labels=ids).loss)
+    assert not opaque_regions(model)
+    assert traces_made(model) == 2
+
+
+class Blocks(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(4, 4), nn.Linear(4, 4))
+        self.mode = ""
+
+    def forward(self, x):
+        for block in self:
+            x = checkpoint(block, x, use_reentrant=False).tanh()
+        return x.sum() * len(self.mode)
+
+
+def check_blocks(between, steps):
+    return check_parity(Blocks, batch, lambda m, b: m(b[1]), steps=steps, between=between, optimizer=("SGD", {}))
+
+
+def test_a_trace_waits_until_steps_have_paid_for_it(monkeypatch):
+    for name, value in {"FREE_CALLS": 1, "SMALL_CHANGE": 0.0, "SAVED_SHARE": 0.0, "WAITING_SHARE": 0.0}.items():
+        monkeypatch.setattr(ledger, name, value)
+    model = check_blocks(lambda model, step: setattr(model, "mode", "x" * (step + 1)), steps=5)
+    assert "waits to be traced for mode" in opaque_regions(model)[""].reason
+    assert traces_made(model) == 2
+    assert not compiled_regions(model)
+    monkeypatch.setattr(ledger, "WAITING_SHARE", 1e9)
+    for _ in range(2):
+        model(torch.ones(12, 4)).backward()
+    assert not opaque_regions(model)
+
+
+def test_a_module_that_changed_too_often_is_tried_again(monkeypatch):
+    monkeypatch.setattr(cache, "RETRACE_WINDOW", 8)
+    seen = []
+
+    def between(model, step):
+        model.mode = "x" * min(step + 1, 9)
+        if step and hasattr(model, "no_sync"):
+            seen.append(bool(opaque_regions(model)))
+
+    check_blocks(between, steps=18)
+    assert seen[8]
+    assert not seen[-1]
+
+
+def test_explain_counts_traces_and_names_their_causes():
+    model = zfx.compile(Applies(lambda self, y, ids, n: y * self.scale if ids.all() else y))
+    for length, value, model.scale in ((3, 1, 1.0), (4, 1, 1.0), (5, 1, 2.0), (6, 0, 2.0)):
+        model(torch.ones(length, 4), torch.full((2,), value), n=1)
+    text = " ".join(str(zfx.explain(model)).split())
+    assert "4 traces" in text
+    for cause in ("the shape of argument 0", "scale", "a value read from a tensor"):
+        assert f"1 for {cause} ({__file__}:" in text
+
+
+def test_only_a_long_compile_is_announced(monkeypatch, caplog):
+    monkeypatch.setattr(progress, "_spell", progress._Spell())
+    with caplog.at_level(logging.WARNING, "zfx"):
+        with progress.working("resting"):
+            pass
+        assert not caplog.records
+        monkeypatch.setattr(progress, "FIRST_NOTICE", 0.0)
+        zfx.compile(nn.Linear(2, 2))(torch.ones(2))
+        with progress.working("resting"):
+            time.sleep(0.1)
+    assert "is tracing the model for the first call" in caplog.text

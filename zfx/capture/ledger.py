@@ -1,0 +1,69 @@
+"""What compiling has cost a model, and whether it can afford more.
+
+A step that runs compiled saves a share of its time, and that is what later traces may spend. Each rank decides for
+itself, as it does about all of its traces.
+"""
+
+import collections
+import contextlib
+import gc
+import time
+from collections.abc import Iterator
+
+from zfx import progress
+
+FREE_CALLS = 10
+"""The first calls show what varies, and are traced at any cost."""
+SAVED_SHARE = 0.15
+WAITING_SHARE = 0.03
+"""Of the time of a step that ran eagerly for want of a trace, so that tracing is tried again."""
+SMALL_CHANGE = 1.0
+"""So many seconds can always be saved up, and otherwise the cost of the dearest compile."""
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.causes: collections.Counter[tuple[str, str]] = collections.Counter()
+        """How many traces each value and line has caused."""
+        self.seconds = 0.0
+        self._calls = 0
+        self._costs: dict[str, float] = {}
+        """Of each module's last compile."""
+        self._credit, self._share = SMALL_CHANGE, SAVED_SHARE
+        self._since = time.monotonic()
+
+    def begin_call(self) -> None:
+        """One from outside the model."""
+        now, most = time.monotonic(), max(SMALL_CHANGE, *self._costs.values(), 0.0)
+        self._calls += 1
+        is_free = self._calls <= FREE_CALLS + 1
+        self._credit = most if is_free else min(self._credit + self._share * (now - self._since), most)
+        self._since, self._share = now, SAVED_SHARE
+
+    def affords(self, module: str) -> bool:
+        if self._calls <= FREE_CALLS or self._credit >= self._costs.get(module, 0.0):
+            return True
+        self._share = WAITING_SHARE
+        return False
+
+    @contextlib.contextmanager
+    def tracing(self, module: str, cause: str, source: str) -> Iterator[None]:
+        self.causes[cause, source] += 1
+        self._costs[module] = 0.0
+        with self.compiling(module, f"tracing {module or 'the model'} for {cause}"):
+            yield
+
+    @contextlib.contextmanager
+    def compiling(self, module: str, task: str) -> Iterator[None]:
+        # All that compiling makes lives on, so the collector would search a large heap for nothing.
+        collects, started, work = gc.isenabled(), time.monotonic(), time.thread_time()
+        gc.disable()
+        try:
+            with progress.working(task):
+                yield
+        finally:
+            if collects:
+                gc.enable()
+            cost, waited = time.thread_time() - work, time.monotonic() - started
+            self._costs[module] = self._costs.get(module, 0.0) + cost
+            self._credit, self._since, self.seconds = self._credit - cost, self._since + waited, self.seconds + waited
