@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from zfx.runtime.device import cpu_matmul
+from zfx.runtime.device import cpu_attention, cpu_matmul
 from zfx.runtime.device.huge_pages import LARGEST_REUSED_BY_MALLOC, empty_on_host
 
 
@@ -13,6 +13,8 @@ class _CpuOps:
     large_bytes = LARGEST_REUSED_BY_MALLOC
 
     def faster(self, op: Any, dtype: torch.dtype) -> Any:
+        if op in cpu_attention.BY_DOCUMENT:
+            return cpu_attention.BY_DOCUMENT[op]
         return cpu_matmul.WIDENED.get(op) if op in cpu_matmul.WIDENED and dtype in cpu_matmul.widened_dtypes() else None
 
     @staticmethod

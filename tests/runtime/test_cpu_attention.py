@@ -1,0 +1,48 @@
+"""Attention over packed documents gives the masked kernel's result, for the sum of their squares."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.functional import scaled_dot_product_attention
+
+from tests.training import check_parity
+
+LENGTH = 256
+
+
+class Attends(nn.Linear):
+    def __init__(self):
+        super().__init__(8, 128)
+
+    def forward(self, x, mask):
+        query, key, value = super().forward(x).unflatten(2, (8, 16)).transpose(1, 2).split([4, 2, 2], 1)
+        return scaled_dot_product_attention(query, key, value, mask, scale=0.3, enable_gqa=True).square().mean()
+
+
+def packed(*rows):
+    numbers = torch.stack([torch.repeat_interleave(torch.tensor(lengths)) for lengths in rows])
+    return (numbers[:, :, None] == numbers[:, None])[:, None]
+
+
+TWO_ROWS = packed([100, 1, 155], [56, 200])
+SPLIT = 100**2 + 1 + 155**2 + 56**2 + 200**2
+MASKS = {
+    "causal": (TWO_ROWS.tril(), SPLIT),
+    "bidirectional": (TWO_ROWS, SPLIT),
+    "one for all rows": (packed([100, 156]).tril(), 2 * (100**2 + 156**2)),
+    "sliding window": (TWO_ROWS.tril().triu(-50), 2 * LENGTH**2),
+    "shared prefix": ((TWO_ROWS | (torch.arange(LENGTH) < 3)).tril(), 2 * LENGTH**2),
+    "biased": (torch.where(TWO_ROWS.tril(), torch.eye(LENGTH).roll(2, 0), -torch.inf), 2 * LENGTH**2),
+}
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_only_whole_documents_are_split(name):
+    mask, scores = MASKS[name]
+    model = check_parity(
+        Attends, lambda g, *_: torch.randn(2, LENGTH, 8, generator=g), lambda m, x: m(x, mask), steps=1
+    )
+    with torch.profiler.profile(record_shapes=True) as profile:
+        model(torch.ones(2, LENGTH, 8), mask).backward()
+    shapes = [event.input_shapes[0] for event in profile.events() if "flash_attention" in event.name]
+    assert sum(rows * length**2 for rows, _, length, _ in shapes) == 2 * scores
