@@ -58,6 +58,7 @@ class Program:
         for bucket, index in (self._slot(*node.args) for node in find(graph, ops.unpack, phase=phase)):
             self.slots_read.setdefault(bucket, set()).add(index)
         self.turns = _turns(self.schedule)
+        self._turns_taken = {node: describe(node, store) for node in self.turns if store.world.size > 1}
         states = map(value_of, find(graph, ops.state, phase=phase))
         self._copies_host_weights = any((value.role, value.tier) == (Role.WEIGHT, Tier.CPU) for value in states)
         self._step: Step | None = None
@@ -88,7 +89,7 @@ class Program:
         """Gives the phase's results. `last` says that the call needs no collective after these."""
         store, self._sizes = self.store, sizes or {}
         with store.guarded():
-            store.sync.announce([self._request(node)[0] for node in self.turns], doing, last)
+            store.sync.announce([self._request(node)[0] for node in self._turns_taken], doing, last)
             with self._failing_safely():
                 return self._call(values, lent, tangents)
 
@@ -166,9 +167,9 @@ class Program:
         return Request(kind, self.store.id, bucket, slots_digest(slots)), slots
 
     def _take_turn(self, node: Node) -> None:
-        if node in self.turns and self.store.world.size > 1:
+        if node in self._turns_taken:
             request, slots = self._request(node)
-            self.store.sync.take_turn(request, describe(node, self.store), slots)
+            self.store.sync.take_turn(request, self._turns_taken[node], slots)
 
     def _begin_reduction(self, node: Node, bucket: int) -> None:
         gradient = self.store.gradient(bucket)
@@ -249,7 +250,7 @@ class Program:
         issue = operations.bind()
         if self.phase is Phase.UPDATE and bucket is not None:
             return lambda: issue() if self._step is None or bucket in self._step.members else None
-        if node not in self.turns or self.turns[node].reduces:
+        if node not in self._turns_taken or self.turns[node].reduces:
             return issue
 
         def in_turn(*exchange: Any) -> None:

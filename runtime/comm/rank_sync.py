@@ -204,6 +204,8 @@ class RankSync:
         continues = not last and any(span.collective for span in self.spans)
         flags = (continues, not last, self._has_differed, self.is_unsettled)
         self.is_settled = self._has_differed = False
+        if request.kind is Kind.EXPECTED:
+            self._is_ahead, self._brought = True, {}
         with self._talking(doing):
             self._rounds.start([*request.key(), *request.key(), *flags], timeout or self.timeout)
 
@@ -214,9 +216,9 @@ class RankSync:
             row = self._rounds.result()
         heard = Heard(Request.from_key(row[:_KEY]), Request.from_key(row[_KEY : 2 * _KEY]), *map(bool, row[2 * _KEY :]))
         first, expected = heard.first, self._habits.expected
-        if first.kind is Kind.EXPECTED and not self._is_ahead:
+        was_ahead, self._is_ahead = self._is_ahead, False
+        if first.kind is Kind.EXPECTED and not was_ahead:
             self._plan.extend(expected)
-        self._is_ahead = False
         self.diverged |= not heard.is_unanimous
         self.is_settled = heard.is_unanimous and not heard.needs_end
         self._habits.add(plan if heard.is_unanimous and not heard.has_differed else None)
@@ -226,7 +228,7 @@ class RankSync:
             self._habits.end_stretch()
         if heard.is_unsettled:
             self._settle(doing)
-        if first.kind is not Kind.EXPECTED:  # A rank that went ahead has brought gradients since it spoke.
+        if not was_ahead:  # Otherwise it has brought them since it spoke.
             self._brought = {}
         return heard
 
@@ -257,7 +259,6 @@ class RankSync:
         if not expected or tuple(requests) != (expected if is_all else expected[: len(requests)]):
             return False
         self._tell(Request(Kind.EXPECTED), doing, last)
-        self._is_ahead = True
         self._plan.extend(expected)
         return True
 
@@ -296,6 +297,7 @@ class RankSync:
 
     def _wait_for_turn(self, request: Request, doing: str, plan: Sequence[Request], last: bool = False) -> bool:
         """Gives whether every rank is known to have made the very same request, or will say so if it hasn't."""
+        self._check_fault(doing)
         while True:
             while self._plan and self.spans:
                 if (planned := self._plan.popleft())[:3] == request[:3]:
@@ -347,7 +349,6 @@ class RankSync:
         norm = Request(Kind.NORM, model, 0, digest(words))
         if self._habits.expected == (norm,) and not self.spans:
             self._tell(Request(Kind.EXPECTED, digest=norm.digest), words)
-            self._is_ahead = True
             result = measure()
             if self._hear(words, [norm]).is_unanimous:
                 return result

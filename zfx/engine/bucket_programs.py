@@ -59,7 +59,7 @@ class BucketProgram(Program):
         super().__init__(graph, phase, store, plan)
         self.kind = next(iter(self.turns.values()), None)
         self.doing = next((describe(node, store) for node in find(graph, *ops.COLLECTIVES)), "")
-        self.turns = {}
+        self._turns_taken = {}
         self._streams = {instruction.stream for instruction in self.schedule.instructions if instruction.extents}
 
     def prepare(self) -> Launch:
