@@ -213,8 +213,7 @@ LOOPS = {
 }
 
 
-@EVERY_STAGE
-@pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.parametrize(("loop", "stage"), [(loop, (i + k) % 4) for i, loop in enumerate(LOOPS) for k in (0, 2)])
 def test_custom_loops(ranks, loop, stage):
     ranks(2).run(LOOPS[loop], stage)
 

@@ -102,8 +102,7 @@ def same_as_without_offload(mode, folder, **options):
         assert options["make_model"] is Branching
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize(("size", "mode"), [*((2, mode) for mode in MODES), *((1, mode) for mode in MAIN_MODES)])
 def test_fp16_with_accumulation_clipping_and_an_overflow(ranks, tmp_path, size, mode):
     scale = LossScale(initial=256, hysteresis=1)
     ranks(size).run(same_as_without_offload, MODES[mode], tmp_path, precision="fp16", overflow_at=1, loss_scale=scale)

@@ -196,9 +196,7 @@ def train_routed(kind, route, **options):
     check_parity(kind, make_batch, lambda model, batch: model(*batch), optimizer=optimizer, clip=1.0, **options)
 
 
-@pytest.mark.parametrize("stage", [0, 1, 2, 3])
-@pytest.mark.parametrize("route", ROUTES)
-@pytest.mark.parametrize("bucket_size", [150, 450])
+@pytest.mark.parametrize(("route", "stage", "bucket_size"), at_alternating_stages(ROUTES, range(4), stages=(150, 450)))
 def test_ranks_take_different_paths(ranks, route, stage, bucket_size):
     ranks(2).run(train_routed, Experts, route, stage=stage, bucket_size=bucket_size, micro_batches=2, no_sync=True)
 

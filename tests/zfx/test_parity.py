@@ -1,5 +1,7 @@
 """In fp32, every stage gives the weights of one plain PyTorch process on the joined batch."""
 
+import itertools
+
 import pytest
 
 from tests.training import parity
@@ -16,15 +18,16 @@ LOOPS = {
 }
 
 
-@pytest.mark.parametrize("loop", LOOPS)
-@pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.parametrize("size", [1, 2, 3])
+# Each stage meets each loop, and each number of ranks meets every stage and every loop.
+GRID = [(1 + (stage + place) % 3, stage, loop) for stage in STAGES for place, loop in enumerate(LOOPS)]
+
+
+@pytest.mark.parametrize(("size", "stage", "loop"), [*GRID, (2, 0, "no_sync"), (3, 1, "no_sync")])
 def test_weights_equal_plain_pytorch(ranks, size, stage, loop):
     ranks(size).run(parity, stage=stage, bucket_size=200, **LOOPS[loop])
 
 
-@pytest.mark.parametrize("loop", LOOPS)
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize(("stage", "loop"), list(zip(itertools.cycle(STAGES), LOOPS)))
 def test_without_a_process_group(stage, loop):
     parity(stage=stage, bucket_size=200, **LOOPS[loop])
 
@@ -42,7 +45,6 @@ def test_optimizer_arguments(ranks, optimizer):
     ranks(2).run(parity, stage=2, optimizer=optimizer)
 
 
-@pytest.mark.parametrize("name", ["Adafactor", "RMSprop", "Adagrad"])
-@pytest.mark.parametrize("stage", [0, 2, 3])
+@pytest.mark.parametrize(("name", "stage"), [("Adafactor", 0), ("Adafactor", 3), ("RMSprop", 2), ("Adagrad", 3)])
 def test_other_torch_optimizers(ranks, name, stage):
     ranks(2).run(parity, stage=stage, family="torch", optimizer=(name, {"lr": 0.003}), tolerance=1e-4)

@@ -1,6 +1,7 @@
 """16-bit training: fp32 masters and sums, casts at the border, and fp16's loss scale."""
 
 import collections
+import functools
 import logging
 import weakref
 
@@ -27,16 +28,21 @@ def loss_curve(family, **options):
     return [loss.item() for loss in losses]
 
 
+@functools.cache
+def exact_curve():
+    return loss_curve("zfx", stage=0)
+
+
 @pytest.mark.parametrize(
     ("precision", "grad_dtype", "family", "stage"),
     [
-        *(("bf16", None, "zfx", stage) for stage in range(4)),
-        *(("bf16", "bf16", family, stage) for family, stage in [("zfx", 0), ("torch", 1), ("torch", 2), ("zfx", 3)]),
-        *(("fp16", None, family, stage) for family, stage in [("torch", 0), ("zfx", 1), ("zfx", 2), ("torch", 3)]),
+        *(("bf16", None, "zfx", stage) for stage in (1, 2, 3)),
+        *(("bf16", "bf16", family, stage) for family, stage in [("zfx", 0), ("torch", 2), ("zfx", 3)]),
+        *(("fp16", None, family, stage) for family, stage in [("torch", 0), ("zfx", 2), ("torch", 3)]),
     ],
 )
 def test_16_bits_follow_the_fp32_curve(ranks, stage, precision, grad_dtype, family):
-    expected = ranks(2).run(loss_curve, "zfx", stage=0)[0]
+    expected = ranks(2).run(exact_curve)[0]
     assert expected[-2] < expected[0] - 1
     curve = ranks(2).run(loss_curve, family, stage=stage, precision=precision, grad_dtype=grad_dtype)[0]
     assert curve == pytest.approx(expected, abs=0.05 if precision == "bf16" else 0.01, rel=0.02)

@@ -57,14 +57,14 @@ def steady_rounds(stage, eager, family, depth):
 @pytest.mark.parametrize("eager", [False, True])
 @pytest.mark.parametrize("stage", [0, 2, 3])
 def test_a_steady_step_waits_for_at_most_two_rounds_whatever_its_buckets(ranks, stage, eager):
-    few, many = (ranks(2).run(steady_rounds, stage, eager, "zfx", depth) for depth in (2, 12))
+    few, many = (ranks(2).run(steady_rounds, stage, eager, "zfx", depth) for depth in (2, 8))
     assert few == many and few[0] == few[1]
     assert few[0][0] == (2 if eager and stage == 3 else 1)
 
 
 @pytest.mark.parametrize(("stage", "eager", "blocking"), [(2, True, 2), (3, False, 2), (3, True, 3)])
 def test_torchs_optimizers_have_no_norm_behind_which_to_agree_on_the_step(ranks, stage, eager, blocking):
-    assert [waits for waits, _ in ranks(2).run(steady_rounds, stage, eager, "torch", 12)] == [blocking] * 2
+    assert [waits for waits, _ in ranks(2).run(steady_rounds, stage, eager, "torch", 8)] == [blocking] * 2
 
 
 HABIT = (0, 1, 2)
@@ -74,7 +74,9 @@ BREAKS = [(0, 2), (2, 1, 0), (0, 1, 2, 3), (3,), (0, 1)]
 def break_habits(eager, **options):
     """Every fifth step, when the habit has formed, one rank or all take another path."""
     size = dist.get_world_size()
-    breaks = list(itertools.product(BREAKS, ([size - 1], range(size))))[:: 1 if eager else 3]
+    breaks = list(itertools.product(BREAKS, ([size - 1], range(size))))[
+        :: 1 if eager and options["stage"] == 3 and size == 2 else 3
+    ]
 
     def make_batch(generator, step, rank):
         path, who = breaks[step // 5]

@@ -89,6 +89,19 @@ def last_bucket_stays_local(graph, setting):
     erase([node, *node.users])
 
 
+@bug("hybrid", Rule.AVERAGE)
+def replicas_summed_and_not_averaged(graph, setting):
+    for node in find(graph, ops.all_reduce, phase=Phase.BACKWARD):
+        node.update_arg(2, node.args[2] * setting.layout.replicas)
+
+
+@bug("no_sync", Rule.REDUCE_ONCE)
+def local_sums_never_reduced(graph, setting):
+    for node in find(graph, ops.accumulate_locally):
+        for reduction in list(node.users):
+            erase([reduction, *reduction.users])
+
+
 @bug("bucket", Rule.WRITTEN)
 def unused_slot_left_unwritten(graph, setting):
     erase(node for node in find(graph, ops.pack) if node.args[0] is None)

@@ -12,8 +12,11 @@ from zfx.testing import CheckFailure, VerificationError, cases, check, models
 PLAIN = dict.fromkeys(("precision", "grad_dtype", "prefetch_depth", "prefetch_size", "persistence_threshold", "fuse"))
 PLAIN |= dict.fromkeys(("offload_optimizer", "offload_params", "max_grad_norm"))
 PLAIN |= {"model": models(max_layers=3), "ranks": st.integers(1, 4), "batches": "same", "strategy": {}, "without": ()}
-PLAIN |= {"optimizer": "momentum", "micro_batches": 1}
+PLAIN |= {"optimizer": "momentum", "micro_batches": 1, "no_sync": False}
+PLAIN |= dict.fromkeys(("mesh", "reduce_dtype", "predivide"))
 NEEDS = {
+    "replicas_summed_and_not_averaged": {"ranks": 2, "mesh": {"replicate": 2}},
+    "local_sums_never_reduced": {"ranks": 2, "no_sync": True, "micro_batches": 2},
     "wrong_shard_offset": {"offload_optimizer": "cpu"},
     "transfer_never_awaited": {"offload_optimizer": "nvme"},
     "moments_not_written_back": {"offload_optimizer": "nvme"},
