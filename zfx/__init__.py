@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from zfx.moved import MovedModules
 
 if TYPE_CHECKING:
-    from zfx import hf, optim, testing, zero  # noqa: F401
+    from zfx import hf, lightning, optim, testing, zero  # noqa: F401
     from zfx.access import full_state_dict, gathered
     from zfx.checkpoint import load, save
     from zfx.compiler import compile
@@ -38,12 +38,16 @@ _HOMES = {
     **dict.fromkeys(("Report", "explain", "metrics", "plan"), "zfx.report"),
     **dict.fromkeys(("add_config_arguments", "init_distributed", "initialize"), "zfx.integrations.deepspeed.entry"),
 }
-_SUBMODULES = ("checkpoint", "errors", "hf", "optim", "options", "testing", "zero")
+_SUBMODULES = ("checkpoint", "errors", "hf", "lightning", "optim", "options", "testing", "zero")
+_DEEPSPEEDS = ("DeepSpeedConfigError", "DeepSpeedEngine", "checkpointing", "comm", "get_accelerator", "ops", "utils")
+"""For scripts that `import zfx as deepspeed`."""
 
 
 def __getattr__(name: str) -> Any:
     if name in _SUBMODULES:
         return importlib.import_module(f"zfx.{name}")
+    if name in _DEEPSPEEDS:
+        return getattr(importlib.import_module("zfx.integrations.deepspeed.stand_in.modules").module("deepspeed"), name)
     if name not in _HOMES:
         raise AttributeError(f"module 'zfx' has no attribute {name!r}")
     globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)

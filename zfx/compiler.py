@@ -9,18 +9,22 @@ from typing import Any, TypeVar
 import torch
 from torch.distributed.tensor import DeviceMesh, DTensor
 
-from zfx import access
+from zfx import access, torch_private
 from zfx.access.copying import Additions
+from zfx.access.paging import paged_copy
 from zfx.capture.interception import Interception
 from zfx.engine.check import Check, check_interval
 from zfx.engine.compiled_model import Engine
 from zfx.engine.replanning import initial_setting
+from zfx.engine.wrappers import watch_wrappers
 from zfx.errors import OptionError
 from zfx.ir.layout import describe_parameters, plan_layout
 from zfx.ir.setting import Pass, Setting, Strategy
 from zfx.optim.foreign import watch_optimizers
 from zfx.options import Options
 from zfx.parameters.device_mesh import axis_sizes, with_replicas
+from zfx.parameters.full_tensor import gather_whole
+from zfx.parameters.sharded import user_attributes
 from zfx.pipeline import passes_for
 from zfx.planning.simulate.profiles import cost_model, profile_for
 from zfx.runtime.comm.groups import World, join_world
@@ -85,12 +89,34 @@ def compile(
     engine.check = Check(interval, world) if interval else None
     access.install(engine, on_meta)
     vars(model)["no_sync"] = engine.no_sync
+    vars(model)["zfx_uncompile"] = functools.partial(_uncompile, engine, list(additions.values()))
     for entry in engine.interception.entries:
         if callable(getattr(type(entry.module), "generate", None)):
             vars(entry.module)["generate"] = _as_one_call(engine, entry.module.generate)  # type: ignore[arg-type]
         additions[id(entry.module)].allow_copies(engine)
     watch_optimizers()
+    watch_wrappers()
     return model
+
+
+def uncompile(model: torch.nn.Module) -> None:
+    """Makes it a plain model again, for other options. Its whole weights wait in temporary files. All ranks call it."""
+    vars(model)["zfx_uncompile"]()
+
+
+def _uncompile(engine: Engine, additions: list[Additions]) -> None:
+    engine.store.check_health()
+    engine.world.sync.together("compiling a model again")
+    wholes = {}
+    for master in engine.masters.values():
+        whole = wholes[id(master)] = paged_copy(gather_whole(master, engine.world))
+        vars(whole.requires_grad_(master.requires_grad)).update(user_attributes(master))
+    for entry in engine.interception.entries:
+        parameters = torch_private.parameter_dict(entry.module)
+        dict.update(parameters, {name: wholes[id(p)] for name, p in dict.items(parameters) if p is not None})
+    engine.interception.remove()
+    for added in additions:
+        added.remove()
 
 
 def _as_one_call(engine: Engine, generate: Callable[..., Any]) -> Callable[..., Any]:

@@ -3,6 +3,6 @@
 This file is for type checkers and editors: at run time `zfx.moved` gives the package itself.
 """
 
-from zfx.integrations.hf import ZeroMixin
+from zfx.integrations.hf import ZeroAccelerator, ZeroMixin
 
-__all__ = ["ZeroMixin"]
+__all__ = ["ZeroAccelerator", "ZeroMixin"]

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import logging
 import math
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
@@ -489,3 +490,21 @@ def compile_errors() -> tuple[type[Exception], ...]:
     from torch._dynamo import exc
 
     return exc.TorchDynamoException, exc.FailOnRecompileLimitHit
+
+
+def is_step_tracked(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether a scheduler has wrapped `step`, to see that it is called first."""
+    return hasattr(optimizer.step, "_wrapped_by_lr_sched")
+
+
+def track_step(optimizer: Any) -> None:
+    """Does the same for the `step` of the optimizer's present class."""
+    reference = weakref.ref(optimizer)
+
+    def step(*args: Any, **kwargs: Any) -> Any:
+        owner: Any = reference()
+        owner._opt_called = True
+        return type(owner).step(owner, *args, **kwargs)
+
+    vars(step)["_wrapped_by_lr_sched"] = True
+    optimizer.step = step

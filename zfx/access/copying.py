@@ -17,6 +17,8 @@ class Additions:
     def __init__(self, module: torch.nn.Module) -> None:
         self.module = module
         self._own_methods, self._own_hooks = self._methods(), self._hooks()
+        self._added: dict[str, Callable[..., Any]] = {}
+        self._added_hooks: set[tuple[str, int]] = set()
 
     def _methods(self) -> dict[str, Callable[..., Any]]:
         return {name: value for name, value in vars(self.module).items() if callable(value)}
@@ -25,11 +27,22 @@ class Additions:
         return {(name, key) for name in torch_private.LOADING_HOOKS for key in vars(self.module)[name]}
 
     def allow_copies(self, engine: Engine) -> None:
-        if hasattr(type(self.module), "__deepcopy__"):
-            return
-        vars(self.module)["__deepcopy__"] = self._copy
+        if not hasattr(type(self.module), "__deepcopy__"):
+            vars(self.module)["__deepcopy__"] = self._copy
         self._engine, self._added_hooks = engine, self._hooks() - self._own_hooks
         self._added = {name: m for name, m in self._methods().items() if m is not self._own_methods.get(name)}
+
+    def remove(self) -> None:
+        self._take_out(vars(self.module))
+
+    def _take_out(self, state: dict[str, Any]) -> None:
+        for name, method in self._added.items():
+            if state.get(name) is method:
+                del state[name]
+                state |= {name: self._own_methods[name]} if name in self._own_methods else {}
+        for name, key in self._added_hooks:
+            state[name] = copy.copy(state[name])
+            state[name].pop(key, None)
 
     def _copy(self, memo: dict[int, Any]) -> torch.nn.Module:
         module, engine = self.module, self._engine
@@ -39,13 +52,7 @@ class Additions:
                 if id(master) in engine.weights.names and id(master) not in memo:
                     memo[id(master)] = _whole_copy(master, engine)
         state = dict(module.__getstate__())
-        for name, method in self._added.items():
-            if state.get(name) is method:
-                del state[name]
-                state |= {name: self._own_methods[name]} if name in self._own_methods else {}
-        for name, key in self._added_hooks:
-            state[name] = copy.copy(state[name])
-            state[name].pop(key, None)
+        self._take_out(state)
         parameters = torch_private.parameter_dict(module)
         memo[id(parameters)] = copy.deepcopy(dict(dict.items(parameters)), memo)
         replica.__setstate__(copy.deepcopy(state, memo))

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from zfx.checkpoint import values
-from zfx.checkpoint.errors import CheckpointError, disk_errors
+from zfx.checkpoint.errors import CheckpointError, disk_errors, some
 from zfx.checkpoint.pretrained import INDEX, SINGLE
 from zfx.checkpoint.shards import Checkpoint
 from zfx.checkpoint.tensor_file import Source, write_file
@@ -25,29 +25,42 @@ WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 def export(path: Path, out: Path, dtype: torch.dtype | None, largest_file: int, force: bool) -> list[Path]:
     """`out` is a folder, or one .safetensors file. Gives the files that were written."""
-    is_file = out.suffix == ".safetensors"
-    home = out.parent if is_file else out
     with contextlib.ExitStack() as locks, disk_errors("write to", out):
         checkpoint = Checkpoint(path, locks)
-        candidates = [out] if is_file else [file for file in out.glob("model*") if WEIGHT_FILE.fullmatch(file.name)]
-        earlier = [file for file in candidates if file.exists()]
-        if earlier and not force:
+        if (earlier := _earlier(out)) and not force:
             raise CheckpointError(f"{earlier[0]} exists: export to another place, or pass --force to replace it.")
         checkpoint.verify()
+        if left_out := checkpoint.manifest.get("left_out"):
+            logger.warning("%s was saved without its frozen weights, so the export lacks %s.", path, some(left_out))
         stored = checkpoint.weights() | _module_state(checkpoint)
-        weights = {name: _cast(name, source, dtype) for name, source in stored.items()}
-        files = {out.name: weights} if is_file else _split(weights, largest_file)
-        documents = {} if is_file else _documents(checkpoint, weights, files)
-        home.mkdir(parents=True, exist_ok=True)
-        # Nothing gets its name before everything is written.
-        with tempfile.TemporaryDirectory(prefix=".zfx-export-", dir=home) as drafts:
-            for name, tensors in files.items():
-                write_file(Path(drafts, name), tensors, {})
-            for name, document in documents.items():
-                Path(drafts, name).write_text(json.dumps(document, indent=2) + "\n")
-            for file in earlier:
-                file.unlink()
-            return [Path(drafts, name).replace(home / name) for name in [*files, *documents]]
+        return write_weights(stored, out, dtype, largest_file, checkpoint.manifest)
+
+
+def _earlier(out: Path) -> list[Path]:
+    if out.suffix == ".safetensors":
+        return [out] if out.exists() else []
+    return [file for file in out.glob("model*") if WEIGHT_FILE.fullmatch(file.name)]
+
+
+def write_weights(
+    stored: dict[str, Source], out: Path, dtype: torch.dtype | None, largest_file: int, manifest: Any = None
+) -> list[Path]:
+    """Replaces the weights that `out` has. The `manifest` gives the model's configs."""
+    is_file = out.suffix == ".safetensors"
+    home = out.parent if is_file else out
+    weights = {name: _cast(name, source, dtype) for name, source in stored.items()}
+    files = {out.name: weights} if is_file else _split(weights, largest_file)
+    documents = {} if is_file else _documents(manifest or {"configs": {}, "parameters": {}}, weights, files)
+    home.mkdir(parents=True, exist_ok=True)
+    # Nothing gets its name before everything is written.
+    with tempfile.TemporaryDirectory(prefix=".zfx-export-", dir=home) as drafts:
+        for name, tensors in files.items():
+            write_file(Path(drafts, name), tensors, {})
+        for name, document in documents.items():
+            Path(drafts, name).write_text(json.dumps(document, indent=2) + "\n")
+        for file in _earlier(out):
+            file.unlink()
+        return [Path(drafts, name).replace(home / name) for name in [*files, *documents]]
 
 
 def _module_state(checkpoint: Checkpoint) -> dict[str, Source]:
@@ -90,10 +103,10 @@ def _split(weights: dict[str, Source], largest_file: int) -> dict[str, dict[str,
     return {f"model-{number:05d}-of-{len(groups):05d}.safetensors": group for number, group in enumerate(groups, 1)}
 
 
-def _documents(checkpoint: Checkpoint, weights: dict[str, Source], files: dict[str, Any]) -> dict[str, Any]:
-    documents = dict(checkpoint.manifest["configs"])
+def _documents(manifest: dict[str, Any], weights: dict[str, Source], files: dict[str, Any]) -> dict[str, Any]:
+    documents = dict(manifest["configs"])
     counts: collections.Counter[torch.dtype] = collections.Counter()
-    for name in checkpoint.manifest["parameters"]:
+    for name in manifest["parameters"]:
         if weights[name].dtype.is_floating_point:
             counts[weights[name].dtype] += weights[name].numel
     if "config.json" in documents and counts:

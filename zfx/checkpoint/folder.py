@@ -70,7 +70,8 @@ def write_manifest(shards: Path, contents: dict[str, Any]) -> None:
             with contextlib.suppress(PermissionError):
                 sync_folder(folder)
     # The oldest format that can say it, so that earlier releases read what they can.
-    version = 2 if any("split" in entry for entry in contents["tensors"].values()) else 1
+    is_split = any("split" in entry for entry in contents["tensors"].values())
+    version = 2 if is_split or "left_out" in contents or isinstance(contents["optimizer"], list) else 1
     manifest = {"format": version, "shards": shards.name, **contents}
     write_atomically(shards.parent / MANIFEST, _sealed(manifest), shards / "manifest.draft")
 

@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
-from zfx.checkpoint import folder, pretrained, values
+from zfx.checkpoint import deepspeed_files, folder, pretrained, values
+from zfx.checkpoint.deepspeed_zero import DeepSpeedCheckpoint
 from zfx.checkpoint.errors import CheckpointError, as_path, on_all_ranks, some
 from zfx.checkpoint.model_state import ModelState, fill, local_rows, page_releaser, read_sharded, set_random_state
-from zfx.checkpoint.optimizer_state import OptimizerLoader, unwrapped
+from zfx.checkpoint.optimizer_state import OptimizerLoader, Optimizers, listed, loaders_for
 from zfx.checkpoint.saving import wait_for
 from zfx.checkpoint.shards import Checkpoint
 from zfx.checkpoint.tensor_file import BLOCK_BYTES, Source
@@ -26,15 +27,16 @@ logger = logging.getLogger("zfx")
 def load(
     path: str | os.PathLike[str],
     model: torch.nn.Module,
-    optimizer: torch.optim.Optimizer | None = None,
+    optimizer: Optimizers = None,
     *,
     strict: bool = True,
 ) -> Any:
     """Loads into a compiled model, at any world size, stage and precision, and returns the saved `extra`.
 
-    Call it on every rank. `path` is a checkpoint, a folder of checkpoints (the latest is taken), a .safetensors file
-    or a Hugging Face model folder. The loss scale and the random state are restored along with `optimizer`. With
-    `strict=False`, tensors that only the model or only the checkpoint has are skipped.
+    Call it on every rank. `path` is a checkpoint, a folder of checkpoints (the latest is taken), a ZeRO checkpoint
+    from DeepSpeed, a .safetensors file or a Hugging Face model folder. The loss scale and the random state are restored
+    along with `optimizer`, which may be a list. With `strict=False`, tensors that only the model or only the
+    checkpoint has are skipped.
     """
     engine = Engine.of(model)
     world = engine.world
@@ -43,7 +45,7 @@ def load(
         for _ in range(folder.ATTEMPTS):  # While another job saves, ranks may find different ones to be the latest.
             with on_all_ranks(world, "zfx.load"):
                 engine.store.check_health()
-                loader = Loader(as_path(path), engine, unwrapped(optimizer), strict, locks)
+                loader = Loader(as_path(path), engine, listed(optimizer), strict, locks)
             choices = world.sync.exchange(loader.choice, "zfx.load")
             if len(set(choices)) == 1:
                 break
@@ -74,32 +76,35 @@ class Loader:
         self,
         path: Path,
         engine: Engine,
-        optimizer: torch.optim.Optimizer | None,
+        optimizers: list[torch.optim.Optimizer],
         strict: bool,
         locks: contextlib.ExitStack,
     ) -> None:
-        self.engine, self.optimizer, self.strict = engine, optimizer, strict
+        self.engine, self.optimizers, self.strict = engine, optimizers, strict
         self.model = ModelState(engine)
-        # A run's folder may have its final weights beside its checkpoints.
-        is_plain = pretrained.holds_plain_weights(path) and (optimizer is None or folder.latest(path) is None)
-        self.checkpoint = None if is_plain else Checkpoint(path, locks)
+        self.checkpoint = _open(path, bool(optimizers), locks)
         self.path = path if self.checkpoint is None else self.checkpoint.path
         self.extra: Any = None
         self._module_state: dict[str, Any] = {}
         self._random_state: dict[str, Any] | None = None
-        self._optimizer_loader: OptimizerLoader | None = None
+        self._loss_scale: dict[str, float] | None = None
+        self._optimizer_loaders: list[OptimizerLoader] = []
+        self._left_out: dict[str, list[int]] = {}
         self._sources: dict[str, Source] = {}
-        if self.checkpoint is None and optimizer is not None:
+        if self.checkpoint is None and optimizers:
             raise OptionError(f"{path} holds only weights: call zfx.load without the optimizer.")
 
     @property
     def choice(self) -> str:
         """Each rank may have a copy of its own, under another path."""
-        what = "plain weights" if self.checkpoint is None else f"{self.path.name}/{self.checkpoint.shards.name}"
-        return f"loads {what} {'without' if self.optimizer is None else 'with'} an optimizer"
+        what = "plain weights" if self.checkpoint is None else self.path.name
+        what += f"/{self.checkpoint.shards.name}" if isinstance(self.checkpoint, Checkpoint) else ""
+        count = len(self.optimizers)
+        along = f"with {count} optimizers" if count > 1 else "with an optimizer" if count else "without an optimizer"
+        return f"loads {what} {along}"
 
     def verify(self) -> None:
-        if self.checkpoint is not None:
+        if isinstance(self.checkpoint, Checkpoint):
             self.checkpoint.verify(self.engine.world.rank, self.engine.world.size)
 
     def prepare(self) -> None:
@@ -107,13 +112,23 @@ class Loader:
         if checkpoint is None:
             self._match(pretrained.read_weights(self.path, self.engine.model, self.model.entries), spare_is_error=False)
             return
-        rank = world.rank if checkpoint.size == world.size else 0
-        self._match(checkpoint.weights(rank), spare_is_error=True)
-        self.extra, self._module_state = (self._own(checkpoint, rank, part) for part in ("extra", "modules"))
-        if self.optimizer is not None:
-            self._optimizer_loader = OptimizerLoader(checkpoint, self.optimizer, self.model)
+        if isinstance(checkpoint, DeepSpeedCheckpoint):
+            self._match(checkpoint.weights(), spare_is_error=True)
+            self.extra, self._module_state = checkpoint.extra, checkpoint.module_state
+            self._loss_scale = checkpoint.loss_scale()
+        else:
+            rank = world.rank if checkpoint.size == world.size else 0
+            self._left_out, self._loss_scale = (
+                checkpoint.manifest.get("left_out", {}),
+                checkpoint.manifest["loss_scale"],
+            )
+            self._match(checkpoint.weights(rank), spare_is_error=True)
+            self.extra, self._module_state = (self._own(checkpoint, rank, part) for part in ("extra", "modules"))
             # A rank beyond those that saved keeps its own, so that no two draw the same numbers.
-            self._random_state = self._own(checkpoint, world.rank, "random") if world.rank < checkpoint.size else None
+            if self.optimizers and world.rank < checkpoint.size:
+                self._random_state = self._own(checkpoint, world.rank, "random")
+        if self.optimizers:
+            self._optimizer_loaders = loaders_for(checkpoint, self.optimizers, self.model)
 
     def _own(self, checkpoint: Checkpoint, rank: int, part: str) -> Any:
         def fetch(key: str) -> torch.Tensor:
@@ -128,7 +143,7 @@ class Loader:
         for name, tensor in self.model.tensors.items():
             found = [stored[alias] for alias in self.model.names[name] if alias in stored]
             if not found:
-                missing.append(name)
+                missing += [] if self._left_out.get(name) == list(tensor.shape) else [name]
             elif wrong := [source for source in found if source.shape != tuple(tensor.shape)]:
                 misshapen.append(f"{name} ({list(wrong[0].shape)}, not {list(tensor.shape)})")
             elif name in self.model.parameters and not _converts(found[0].dtype, tensor.dtype):
@@ -149,22 +164,33 @@ class Loader:
             logger.warning("%s is loaded in part: %s.", self.path, _told(skipped))
 
     def load_training_state(self) -> None:
-        if self._optimizer_loader is None or self.checkpoint is None:
+        if not self.optimizers:
             return
-        self._optimizer_loader.load(self.engine)
-        scaler, saved = self.engine.store.scaler, self.checkpoint.manifest["loss_scale"]
+        for loader in self._optimizer_loaders:
+            loader.load(self.engine)
+        scaler, saved = self.engine.store.scaler, self._loss_scale
         if scaler is not None and saved is not None and scaler.rule.dynamic:
             scaler.load_state_dict(saved)
         if self._random_state is not None:
             set_random_state(self._random_state, self.engine.device)
 
     def load_weights(self) -> None:
-        release = page_releaser(self.engine, None)
+        release = page_releaser(self.engine, [])
         for name, source in self._sources.items():
             fill(self.model.tensors[name], source, release)
         for name, module in self.model.modules_with_extra_state.items():
             if name in self._module_state:
                 module.set_extra_state(self._module_state[name])
+
+
+def _open(path: Path, with_optimizer: bool, locks: contextlib.ExitStack) -> Checkpoint | DeepSpeedCheckpoint | None:
+    """None for plain weights. A run's folder may have its final weights beside its checkpoints."""
+    has_own = folder.latest(path) is not None
+    if not has_own and (foreign := deepspeed_files.find(path)) is not None:
+        return DeepSpeedCheckpoint(foreign)
+    return (
+        None if pretrained.holds_plain_weights(path) and not (with_optimizer and has_own) else Checkpoint(path, locks)
+    )
 
 
 def _converts(stored: torch.dtype, live: torch.dtype) -> bool:

@@ -51,10 +51,10 @@ class ModelState:
         return {alias: name for name, names in self.names.items() for alias in names[1:]}
 
 
-def page_releaser(engine: Engine, optimizer: Any) -> Callable[[torch.Tensor], None]:
+def page_releaser(engine: Engine, optimizers: list[Any]) -> Callable[[torch.Tensor], None]:
     """Gives a function that drops the resident pages of the offload file, if any, that a local tensor is a view of."""
     buffers = [buffer for state in engine.store.states for buffer in (state.weight, state.master)]
-    buffers += optimizer.moment_buffers() if isinstance(optimizer, GraphOptimizer) else []
+    buffers += [b for each in optimizers if isinstance(each, GraphOptimizer) for b in each.moment_buffers()]
     files = {buffer.tensor.untyped_storage().data_ptr(): buffer.file for buffer in buffers if buffer.file is not None}
 
     def release(tensor: torch.Tensor) -> None:

@@ -1,11 +1,12 @@
 """An optimizer's groups and state, keyed by parameter name, in a form that zfx.optim and torch.optim share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from zfx.checkpoint import values
+from zfx.checkpoint.deepspeed_zero import DeepSpeedCheckpoint
 from zfx.checkpoint.errors import CheckpointError, some
 from zfx.checkpoint.model_state import ModelState, fill, local_rows, page_releaser
 from zfx.checkpoint.shards import Checkpoint, RankWriter
@@ -20,13 +21,21 @@ from zfx.parameters.sharded import Master
 NOT_SAVED = {"params", "param_names", "fused", "foreach", "capturable", "differentiable"}
 
 
-def unwrapped(optimizer: Any) -> torch.optim.Optimizer | None:
+Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None
+
+
+def listed(optimizers: Any) -> list[torch.optim.Optimizer]:
+    given = optimizers if isinstance(optimizers, list | tuple) else [] if optimizers is None else [optimizers]
+    return list(dict.fromkeys(map(unwrapped, given)))
+
+
+def unwrapped(optimizer: Any) -> torch.optim.Optimizer:
     while isinstance(getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
         optimizer = optimizer.optimizer
-    if optimizer is None:
-        return None
     if not isinstance(optimizer, torch.optim.Optimizer):
-        raise OptionError(f"optimizer must be a torch.optim.Optimizer or None, not a {type(optimizer).__name__}.")
+        raise OptionError(
+            f"optimizer must be a torch.optim.Optimizer, a list of them or None, not a {type(optimizer).__name__}."
+        )
     follow_compile(optimizer)
     return optimizer
 
@@ -35,7 +44,12 @@ def _kind(optimizer: torch.optim.Optimizer) -> str:
     """The class of torch.optim that it is a version of, if any."""
     known = (cls for cls in type(optimizer).__mro__ if cls.__module__.startswith("torch.optim."))
     nearest = next(known)
-    return (type(optimizer) if nearest is torch.optim.Optimizer else nearest).__name__
+    kind = (type(optimizer) if nearest is torch.optim.Optimizer else nearest).__name__
+    return _by_decay(kind, optimizer.param_groups)
+
+
+def _by_decay(kind: str, groups: list[dict[str, Any]]) -> str:
+    return "AdamW" if kind == "Adam" and all(group.get("decoupled_weight_decay") for group in groups) else kind
 
 
 def _named_groups(optimizer: torch.optim.Optimizer, model: ModelState) -> list[dict[str, torch.Tensor]]:
@@ -71,23 +85,54 @@ def describe_optimizer(optimizer: torch.optim.Optimizer, model: ModelState, writ
     return {"kind": kind, "groups": groups, "state": state, "shared": encoded(shared, "optimizer")}
 
 
+def loaders_for(
+    checkpoint: Checkpoint | DeepSpeedCheckpoint, optimizers: list[torch.optim.Optimizer], model: ModelState
+) -> list["OptimizerLoader"]:
+    """Pairs each optimizer with the saved one that fits it, in whatever order. It changes nothing."""
+
+    def refusal(misfit: str | None) -> CheckpointError:
+        return CheckpointError(
+            f"{checkpoint.path} doesn't fit the optimizer: {misfit}. Build the optimizer as it was when saving, or "
+            "leave it out to load the weights alone."
+        )
+
+    if isinstance(checkpoint, DeepSpeedCheckpoint):
+        groups = zip(optimizers[0].param_groups, _named_groups(optimizers[0], model), strict=True)
+        live = [{key: g[key] for key in g.keys() - NOT_SAVED} | {"params": names} for g, names in groups]
+        saved = [checkpoint.describe_optimizer(_kind(optimizers[0]), live)]
+    else:
+        described = checkpoint.manifest["optimizer"] or []
+        saved = list(described) if isinstance(described, list) else [described]
+    if len(saved) != len(optimizers):
+        raise refusal(f"it was saved with {len(saved)}, not {len(optimizers)}" if saved else "it was saved without one")
+    loaders = []
+    for optimizer in optimizers:
+        candidates = [OptimizerLoader(checkpoint, optimizer, model, description) for description in saved]
+        if (loader := next((each for each in candidates if each.misfit() is None), None)) is None:
+            raise refusal(candidates[0].misfit())
+        del saved[candidates.index(loader)]
+        loaders.append(loader)
+    return loaders
+
+
 class OptimizerLoader:
-    """Making it checks that the checkpoint fits, and changes nothing."""
-
-    def __init__(self, checkpoint: Checkpoint, optimizer: torch.optim.Optimizer, model: ModelState) -> None:
-        self.checkpoint, self.optimizer, self.saved = checkpoint, optimizer, checkpoint.manifest["optimizer"]
+    def __init__(
+        self,
+        checkpoint: Checkpoint | DeepSpeedCheckpoint,
+        optimizer: torch.optim.Optimizer,
+        model: ModelState,
+        saved: dict[str, Any],
+    ) -> None:
+        self.checkpoint, self.optimizer, self.saved = checkpoint, optimizer, saved
         self.groups = _named_groups(optimizer, model)
-        if misfit := self._misfit():
-            raise CheckpointError(
-                f"{checkpoint.path} doesn't fit the optimizer: {misfit}. Build the optimizer as it was when saving, or "
-                "leave it out to load the weights alone."
-            )
 
-    def _misfit(self) -> str | None:
-        if self.saved is None:
-            return "it was saved without one"
-        if self.saved["kind"] != _kind(self.optimizer):
-            return f"it holds the state of {self.saved['kind']}, not of {_kind(self.optimizer)}"
+    def misfit(self) -> str | None:
+        kind = _kind(self.optimizer)
+        if kind not in (
+            self.saved["kind"],
+            _by_decay(self.saved["kind"], [g["options"] for g in self.saved["groups"]]),
+        ):
+            return f"it holds the state of {self.saved['kind']}, not of {kind}"
         if len(self.saved["groups"]) != len(self.groups):
             return f"it has {len(self.saved['groups'])} parameter groups, not {len(self.groups)}"
         for number, (saved, members) in enumerate(zip(self.saved["groups"], self.groups, strict=True)):
@@ -123,7 +168,7 @@ class OptimizerLoader:
                     optimizer.state[parameter] = {k: self._new(k, tree, parameter, group) for k, tree in entry.items()}
         if isinstance(optimizer, GraphOptimizer):
             optimizer.materialize_state([parameter for parameter, _ in in_buffers])
-            release = page_releaser(engine, optimizer)
+            release = page_releaser(engine, [optimizer])
             for parameter, entry in in_buffers:
                 self._fill_views(optimizer, parameter, entry, release)
 

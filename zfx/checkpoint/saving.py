@@ -21,7 +21,7 @@ from zfx.checkpoint import folder
 from zfx.checkpoint.errors import CheckpointError, as_path, disk_errors, on_all_ranks, some
 from zfx.checkpoint.locks import new_job
 from zfx.checkpoint.model_state import ModelState, config_files, page_releaser, random_state
-from zfx.checkpoint.optimizer_state import describe_optimizer, unwrapped
+from zfx.checkpoint.optimizer_state import Optimizers, describe_optimizer, listed
 from zfx.checkpoint.shards import RankWriter
 from zfx.engine.compiled_model import Engine
 from zfx.environment import SAVING_VARIABLE
@@ -39,17 +39,21 @@ _UNDER_WAY: dict[World, "Save"] = {}
 def save(
     path: str | os.PathLike[str],
     model: torch.nn.Module,
-    optimizer: torch.optim.Optimizer | None = None,
+    optimizer: Optimizers = None,
     extra: Any = None,
     *,
     background: bool = False,
     keep: int | None = None,
+    exclude_frozen: bool = False,
 ) -> None:
     """Writes a checkpoint into the folder `path`, replacing atomically any that is there. Call it on every rank.
 
     With `background` it returns once the state is copied to host memory. An error in writing is then raised by the
     next `save`, `load` or `zfx.checkpoint.wait`, or at exit. With `keep`, only that many remain of the checkpoints
     whose names differ from this one's in their last number, as step-100 does from step-200.
+
+    `optimizer` may be a list. With `exclude_frozen`, parameters that don't require a gradient are left out, and `load`
+    leaves them as the model has them.
     """
     engine = Engine.of(model)
     world = engine.world
@@ -60,9 +64,9 @@ def save(
         with on_all_ranks(world, "zfx.save"):
             target = as_path(path)
             _check_keep(keep, target)
-            writer, description = _collect(engine, unwrapped(optimizer), extra)
+            writer, description = _collect(engine, listed(optimizer), extra, exclude_frozen)
         facts = {"the path": str(target), "background": bool(background), "keep": keep}
-        facts |= {"having an optimizer": optimizer is not None, "the number of steps taken": engine.store.updates}
+        facts |= {"having an optimizer": len(listed(optimizer)), "the number of steps taken": engine.store.updates}
         _require_agreement(world, facts | writer.common)
         job = Save(world, target, writer, description, keep)
         try:
@@ -112,7 +116,9 @@ def _check_keep(keep: Any, path: Path) -> None:
         raise OptionError(f"keep needs numbered checkpoints: save to a path such as {path / 'step-100'}.")
 
 
-def _collect(engine: Engine, optimizer: Any, extra: Any) -> tuple[RankWriter, dict[str, Any]]:
+def _collect(
+    engine: Engine, optimizers: list[Any], extra: Any, exclude_frozen: bool
+) -> tuple[RankWriter, dict[str, Any]]:
     with engine.store.guarded():
         engine.world.device.finish()
     if engine.store.is_mid_update:
@@ -121,11 +127,17 @@ def _collect(engine: Engine, optimizer: Any, extra: Any) -> tuple[RankWriter, di
             "saved: save between steps, or resume from the last checkpoint."
         )
     model, scaler = ModelState(engine), engine.store.scaler
-    writer = RankWriter(engine.world.rank, engine.world.size, page_releaser(engine, optimizer))
+    writer = RankWriter(engine.world.rank, engine.world.size, page_releaser(engine, optimizers))
+    kept = {name: tensor for name, tensor in model.parameters.items() if tensor.requires_grad or not exclude_frozen}
+    left_out = {name: list(tensor.shape) for name, tensor in model.parameters.items() if name not in kept}
+    parameters = {name: writer.add_common(tensor, f"model/{name}") for name, tensor in kept.items()}
+    described = [describe_optimizer(optimizer, model, writer) for optimizer in optimizers]
     description = {
-        "parameters": {name: writer.add_common(tensor, f"model/{name}") for name, tensor in model.parameters.items()},
-        "aliases": model.aliases,
-        "optimizer": None if optimizer is None else describe_optimizer(optimizer, model, writer),
+        "parameters": parameters,
+        "aliases": {alias: name for alias, name in model.aliases.items() if name not in left_out},
+        "frozen": [name for name, tensor in kept.items() if not tensor.requires_grad],
+        **({"left_out": left_out} if left_out else {}),
+        "optimizer": described if len(described) > 1 else next(iter(described), None),
         "loss_scale": None if scaler is None else scaler.state_dict(),
         "configs": config_files(engine.model),
         "tensors": writer.common,

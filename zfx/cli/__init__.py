@@ -10,6 +10,7 @@ from zfx.errors import ZfxError
 COMMANDS = {
     "demo": "train a small model at each stage and compare memory and traffic",
     "run": "launch a training script on every local device",
+    "as-deepspeed": "run torchrun or accelerate launch, with zfx standing in for DeepSpeed",
     "plan": "predict memory, traffic and step time before launching",
     "export": "turn a checkpoint into plain safetensors",
     "doctor": "show and self-test the devices, backends and kernels",
@@ -23,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, summary in COMMANDS.items():
         subparser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         if words[:1] == [name]:
-            command = importlib.import_module(f"{__name__}.{name}")
+            command = importlib.import_module(f"{__name__}.{name.replace('-', '_')}")
             command.configure(subparser)
             subparser.set_defaults(run=command.run)
     arguments = parser.parse_args(words)

@@ -10,6 +10,7 @@ from zfx.cli.launch import resources
 from zfx.cli.launch.job import Job
 from zfx.cli.launch.resources import Hosts
 from zfx.errors import OptionError
+from zfx.integrations.deepspeed import stand_in
 
 _DEFAULT_PORT = 29500
 
@@ -34,6 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     flag("bind_cores_to_rank", "give each rank an equal share of the cores", action="store_true")
     flag("bind_core_list", "the cores to share out, as in 0-15,32-47", metavar="CORES")
     flag("no_local_rank", "don't pass --local_rank=N to the script", action="store_true")
+    flag("as_deepspeed", "the script's `import deepspeed` gets zfx", action="store_true")
     flag("module", "the script is a module's name, as for python -m", "-m", action="store_true")
     parser.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
 
@@ -73,6 +75,8 @@ def plan_job(arguments: argparse.Namespace) -> Job:
     cores = resources.usable_cores(arguments.bind_core_list)
     if "OMP_NUM_THREADS" not in os.environ:  # torchrun's choice of 1 would starve CPU ranks and the offloaded update.
         environment["OMP_NUM_THREADS"] = str(max(1, len(cores) // ranks))
+    if arguments.as_deepspeed:
+        environment |= stand_in.environment(os.environ)
     return Job(
         command=arguments.script,
         module=arguments.module,
@@ -153,7 +157,9 @@ def _node_command(arguments: argparse.Namespace, node_rank: int, slots: list[str
     values = vars(arguments) | {"node_rank": str(node_rank), "master_port": arguments.master_port or _DEFAULT_PORT}
     values["num_gpus"], values["include"] = _as_flags(slots)
     valued = ("num_nodes", "node_rank", "master_addr", "master_port", "num_gpus", "include", "bind_core_list")
-    switches = [f"--{name}" for name in ("bind_cores_to_rank", "no_local_rank", "module") if values[name]]
+    switches = [
+        f"--{name}" for name in ("bind_cores_to_rank", "no_local_rank", "as_deepspeed", "module") if values[name]
+    ]
     return [
         "zfx",
         "run",

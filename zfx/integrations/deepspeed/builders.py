@@ -1,16 +1,19 @@
-"""The optimizer and the scheduler that a config describes."""
+"""The optimizer, the scheduler and the data loader that a config describes."""
 
 import importlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
+from zfx.errors import OptionError
 from zfx.integrations.deepspeed import schedulers
 from zfx.integrations.deepspeed.config import Config, log_warnings
 from zfx.integrations.deepspeed.entries import Entries
 from zfx.integrations.deepspeed.keys import SCHEDULER
+from zfx.runtime.comm.groups import World
 
 
 def build_optimizer(config: Config, parameters: Iterable[Any]) -> Optimizer | None:
@@ -37,3 +40,28 @@ def build_scheduler(
         arguments["total_num_steps"] = entries.match(SCHEDULER + "total_num_steps", "step count", num_training_steps)
     log_warnings(entries.finish())
     return getattr(schedulers, config.scheduler.name)(optimizer, **arguments)
+
+
+def build_loader(
+    data: Dataset,
+    collate_fn: Callable[..., Any] | None,
+    config: Config,
+    world: World,
+    *,
+    shuffle: bool = True,
+    sampler: Any = None,
+    workers: int = 0,
+) -> DataLoader:
+    if config.micro_batch_size is None:
+        raise OptionError(f"training_data needs a batch size: add train_micro_batch_size_per_gpu to {config.name}.")
+    if isinstance(data, IterableDataset) or not hasattr(data, "__len__"):
+        raise OptionError("training_data needs a length to be split over ranks: for a stream, build your own loader.")
+    return DataLoader(
+        data,
+        batch_size=config.micro_batch_size,
+        num_workers=workers,
+        sampler=sampler or DistributedSampler(data, num_replicas=world.size, rank=world.rank, shuffle=shuffle),
+        collate_fn=collate_fn,
+        drop_last=config.dataloader_drop_last,
+        pin_memory=world.device.torch_device.type == "cuda",
+    )

@@ -37,6 +37,7 @@ class Config:
     train_batch_size: int | None
     micro_batch_size: int | None
     gradient_accumulation_steps: int
+    manages_accumulation: bool
     dataloader_drop_last: bool
     max_grad_norm: float | None
     optimizer: Recipe | None
@@ -84,6 +85,7 @@ def read_config(source: Source, *, world_size: int = 1, trainer: Mapping[str, An
         memory_budget=entries.take("zfx.memory_budget"),
         timeout=entries.take("zfx.timeout"),
         **_read_batch(entries, world_size, known),
+        manages_accumulation=entries.take("managed_gradient_accumulation", True),
         dataloader_drop_last=not known and entries.take("dataloader_drop_last", False),  # A Trainer has its own.
         max_grad_norm=_read_clipping(entries, known),
         optimizer=read_optimizer(entries, known),
@@ -187,11 +189,16 @@ def _read_offload(entries: Entries, stage: int | str) -> dict[str, Any]:
 def _read_sizes(entries: Entries, stage: int | str, hidden: int | None) -> dict[str, Any]:
     bucket, prefetch, threshold = (hidden * hidden, int(0.9 * hidden * hidden), 10 * hidden) if hidden else [None] * 3
 
+    def size(key: str, auto: int | None) -> int | None:
+        """Without a model's width, "auto" is zfx's own choice."""
+        entries.accept(ZERO + key)
+        return auto if entries.peek(ZERO + key) == AUTO else entries.peek(ZERO + key)
+
     def at_stage_3(key: str, auto: int | None) -> int | None:
-        return entries.take(ZERO + key, auto=auto) if stage in (3, AUTO) else None
+        return size(key, auto) if stage in (3, AUTO) else None
 
     return {
-        "bucket_size": entries.take(ZERO + "reduce_bucket_size", auto=bucket),
+        "bucket_size": size("reduce_bucket_size", bucket),
         "prefetch_size": at_stage_3("stage3_prefetch_bucket_size", prefetch),
         "persistence_threshold": at_stage_3("stage3_param_persistence_threshold", threshold),
     }

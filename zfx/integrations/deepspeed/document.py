@@ -1,5 +1,6 @@
 """A config file or dict as plain data. Files are JSON, with the comments and trailing commas that DeepSpeed allows."""
 
+import enum
 import json
 import os
 import re
@@ -98,6 +99,8 @@ def _strict_json(text: str, name: str) -> str:
 
 
 def _plain(value: Any, name: str, path: str, depth: int) -> Any:
+    if isinstance(value, enum.Enum):
+        return _plain(value.value, name, path, depth)
     if not isinstance(value, Mapping | list | tuple):
         return value
     if depth > MAX_DEPTH:
@@ -106,6 +109,7 @@ def _plain(value: Any, name: str, path: str, depth: int) -> Any:
         return [_plain(item, name, f"{path}[{index}]", depth + 1) for index, item in enumerate(value)]
     members = {}
     for key, member in value.items() if isinstance(value, Mapping) else value:
+        key = key.value if isinstance(key, enum.Enum) else key
         member_path = f"{path}.{key}" if path else str(key)
         if str(key) in members:
             raise ConfigError(f"{name}: {member_path} is given twice. Keep one of them.")

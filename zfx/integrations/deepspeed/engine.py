@@ -1,28 +1,49 @@
 """The engine that `zfx.initialize` returns: DeepSpeed's calls, over a compiled model."""
 
 import contextlib
+import dataclasses
 import logging
 import os
-from pathlib import Path
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-import zfx
+from zfx.checkpoint.optimizer_state import unwrapped
+from zfx.engine.compiled_model import Engine
 from zfx.errors import OptionError, ZfxError
+from zfx.integrations.deepspeed.builders import build_loader
+from zfx.integrations.deepspeed.checkpoints import EngineCheckpoints
 from zfx.integrations.deepspeed.config import Config
+from zfx.integrations.deepspeed.remedies import UnsupportedName, unsupported
 from zfx.integrations.deepspeed.stepper import Stepper
 from zfx.runtime.interrupts import Hold
 
 logger = logging.getLogger("zfx")
 
-LATEST = "latest"
+_BY_MODEL: "weakref.WeakValueDictionary[int, ScriptEngine]" = weakref.WeakValueDictionary()
 
 
-class ScriptEngine(torch.nn.Module):
+@contextlib.contextmanager
+def frozen_for_now(model: torch.nn.Module) -> Iterator[None]:
+    """zfx gives fp32 masters to the weights that it finds trainable, which a model that is only run doesn't need."""
+    names = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
+    model.requires_grad_(False)
+    try:
+        yield
+    finally:
+        parameters = dict(model.named_parameters())
+        for name in names:
+            parameters[name].requires_grad_(True)
+
+
+class ScriptEngine(EngineCheckpoints):
     """Call it as the model, then `backward(loss)` and `step()` for every micro-batch. It counts the accumulation."""
+
+    config: Any
 
     def __init__(
         self,
@@ -33,20 +54,33 @@ class ScriptEngine(torch.nn.Module):
         loader: DataLoader | None,
     ) -> None:
         super().__init__()
-        self.module, self.optimizer, self.lr_scheduler, self.training_dataloader = (
-            module,
-            optimizer,
-            lr_scheduler,
-            loader,
-        )
-        self._config, self._stepper = config, Stepper(module, config)
+        self.module, self.lr_scheduler, self.training_dataloader = module, lr_scheduler, loader
+        self.optimizer: Any = optimizer
+        self._stepper = Stepper(module, config)
         self._core = self._stepper.engine
         self.device = self._core.device
         self.global_rank, self.world_size = self._core.world.rank, self._core.world.size
+        self.dp_world_size, self.mp_world_size, self.mpu = self.world_size, 1, None
         self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
-        self.micro_steps = 0
-        self._ran_backward = False
-        self._holds_gradients = False
+        self.micro_steps = self.global_samples = 0
+        self._boundary: bool | None = None
+        """What the script has set, which stays until it sets another."""
+        self._position = self._backwards = 0
+        """The calls of `step` and of `backward` since the last update."""
+        self._ran_backward = self._holds_gradients = self._was_applied = False
+        _BY_MODEL[id(self._core)] = self
+
+    @staticmethod
+    def of(core: Engine) -> "ScriptEngine | None":
+        return _BY_MODEL.get(id(core))
+
+    @property
+    def basic_optimizer(self) -> Optimizer | None:
+        return unwrapped(self.optimizer) if isinstance(self.optimizer, Optimizer) else None
+
+    @property
+    def _config(self) -> Config:
+        return self._stepper.config
 
     def __getattr__(self, name: str) -> Any:
         """As in DeepSpeed, the model's own attributes show through."""
@@ -54,12 +88,14 @@ class ScriptEngine(torch.nn.Module):
             return super().__getattr__(name)
         with contextlib.suppress(AttributeError):
             return getattr(super().__getattr__("module"), name)
-        raise AttributeError(f"Neither zfx's engine nor its model has {name!r}. zfx's docs list the engine's calls.")
+        raise UnsupportedName(f"Neither zfx's engine nor its model has {name!r}. {unsupported(f'engine.{name}')}")
 
     # Training.
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        with self._stepper.timed("forward"), self._synchronizing():
+        only_runs = not torch.is_grad_enabled() and not any(bucket.trainable for bucket in self._core.layout.buckets)
+        freezing = frozen_for_now(self.module) if only_runs else contextlib.nullcontext()
+        with self._stepper.timed("forward"), self._synchronizing(), freezing:
             return self.module(*args, **kwargs)
 
     def backward(self, loss: torch.Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> torch.Tensor:
@@ -72,23 +108,94 @@ class ScriptEngine(torch.nn.Module):
             loss = loss / self.gradient_accumulation_steps()
         with self._stepper.timed("backward"), self._synchronizing():
             loss.backward(retain_graph=retain_graph)
-        self._ran_backward = True
+        self._ran_backward, self._backwards = True, self._backwards + 1
         return loss
+
+    def scale(self, loss: torch.Tensor) -> torch.Tensor:
+        """For a script that calls `backward()` on the result. The model applies fp16's scale itself."""
+        self._ran_backward, self._backwards = True, self._backwards + 1
+        return loss / self.gradient_accumulation_steps()
 
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         """After a window's last micro-batch: clips, updates, clears the gradients and steps the scheduler."""
-        if self.optimizer is None:
+        if (optimizer := self.basic_optimizer) is None:
             raise OptionError('engine.step() needs an optimizer: pass optimizer=, or add an "optimizer" to the config.')
         if self.gradient_accumulation_steps() > 1 and not self._ran_backward and self._has_gradients():
             raise ZfxError("Call engine.backward(loss) before each engine.step(): it scales the loss for accumulation.")
         with Hold():  # A signal's handler finds the counters and the scheduler at the step of the weights.
-            if self.is_gradient_accumulation_boundary():
-                self._stepper.step(self.optimizer)
-                self.module.zero_grad()
-                if self.lr_scheduler is not None and not self._stepper.was_skipped:
+            self._was_applied = False
+            if self.is_gradient_accumulation_boundary() or not self._config.manages_accumulation:
+                self._stepper.step(optimizer)
+                self._was_applied = not self._stepper.was_skipped
+                self.global_samples += self._backwards * (self._config.micro_batch_size or 0) * self.world_size
+                self._start_window()
+                if self.lr_scheduler is not None and self._was_applied:
                     self.lr_scheduler.step(**(lr_kwargs or {}))
+            else:
+                self._position += 1
             self.micro_steps += 1
             self._ran_backward, self._holds_gradients = False, self._has_gradients()
+
+    def _start_window(self) -> None:
+        self.module.zero_grad()
+        self._position, self._backwards, self._holds_gradients = 0, 0, False
+
+    def no_sync(self) -> contextlib.AbstractContextManager:
+        return self._core.no_sync()
+
+    def allreduce_gradients(self, bucket_size: int | None = None) -> None:
+        self._core.prepare_step()
+
+    def set_gradient_accumulation_boundary(self, is_boundary: bool | None) -> None:
+        """From now on `step()` updates the weights if, and only if, this was last given True. None counts again."""
+        self._boundary = is_boundary
+
+    def set_train_batch_size(self, train_batch_size: int) -> None:
+        """Changes the accumulation steps."""
+        if self._config.micro_batch_size is None:
+            raise OptionError("set_train_batch_size needs train_micro_batch_size_per_gpu: add it to the config.")
+        each = self._config.micro_batch_size * self.world_size
+        if train_batch_size < each or train_batch_size % each:
+            raise OptionError(f"train_batch_size is {train_batch_size}: use a multiple of {each}, all micro-batches.")
+        self._set_batch(self._config.micro_batch_size, int(train_batch_size // each))
+
+    def set_train_micro_batch_size(self, micro_batch_size: int) -> None:
+        if micro_batch_size < 1:
+            raise OptionError(f"micro_batch_size is {micro_batch_size}: use 1 or more.")
+        self._set_batch(micro_batch_size, self.gradient_accumulation_steps())
+
+    def _set_batch(self, micro: int, steps: int) -> None:
+        total = micro * steps * self.world_size
+        self._stepper.config = dataclasses.replace(
+            self._config, train_batch_size=total, micro_batch_size=micro, gradient_accumulation_steps=steps
+        )
+
+    def deepspeed_io(
+        self,
+        dataset: Any,
+        batch_size: int | None = None,
+        route: str = "train",
+        pin_memory: bool = True,
+        data_sampler: Any = None,
+        collate_fn: Callable[..., Any] | None = None,
+        num_local_io_workers: int | None = None,
+    ) -> DataLoader:
+        config = dataclasses.replace(self._config, micro_batch_size=batch_size or self._config.micro_batch_size)
+        options = {"shuffle": route == "train", "sampler": data_sampler, "workers": num_local_io_workers or 0}
+        return build_loader(dataset, collate_fn, config, self._core.world, **options)
+
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        """The model is compiled already."""
+
+    def empty_partition_cache(self) -> None:
+        """No gathered weight outlives a call of the model, so only the allocator has memory to give back."""
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def destroy(self) -> None:
+        """Lets go of the gradients and the optimizer. The model still runs, and `initialize` takes it again."""
+        self._start_window()
+        self.optimizer = self.lr_scheduler = None
 
     def _has_gradients(self) -> bool:
         return any(master.grad is not None for master in self._core.masters.values())
@@ -108,7 +215,39 @@ class ScriptEngine(torch.nn.Module):
 
     def is_gradient_accumulation_boundary(self) -> bool:
         """Whether the next `step()` updates the weights."""
-        return (self.micro_steps + 1) % self.gradient_accumulation_steps() == 0
+        if self._boundary is not None:
+            return self._boundary
+        return self._config.manages_accumulation and self._position + 1 >= self.gradient_accumulation_steps()
+
+    def was_step_applied(self) -> bool:
+        return self._was_applied
+
+    def managed_gradient_accumulation(self) -> bool:
+        return self._config.manages_accumulation
+
+    def gradient_clipping(self) -> float:
+        return self._config.max_grad_norm or 0.0
+
+    def steps_per_print(self) -> int | None:
+        return self._config.steps_per_print
+
+    def wall_clock_breakdown(self) -> bool:
+        return self._config.wall_clock_breakdown
+
+    def get_batch_info(self) -> tuple[int | None, int | None, int]:
+        return self.train_batch_size(), self.train_micro_batch_size_per_gpu(), self.gradient_accumulation_steps()
+
+    def get_data_parallel_rank(self) -> int:
+        return self.global_rank
+
+    def zero_optimization(self) -> bool:
+        return self.zero_optimization_stage() > 0
+
+    def zero_optimization_partition_gradients(self) -> bool:
+        return self.zero_optimization_stage() >= 2
+
+    def zero_optimization_partition_weights(self) -> bool:
+        return self.zero_optimization_stage() == 3
 
     def gradient_accumulation_steps(self) -> int:
         return self._config.gradient_accumulation_steps
@@ -129,74 +268,11 @@ class ScriptEngine(torch.nn.Module):
         return self._config.precision == "bf16"
 
     def get_lr(self) -> list[float]:
-        return [float(group["lr"]) for group in self.optimizer.param_groups] if self.optimizer else []
+        return [float(group["lr"]) for group in getattr(self.optimizer, "param_groups", ())]
+
+    def get_mom(self) -> list[Any]:
+        return [group.get("betas", group.get("momentum")) for group in getattr(self.optimizer, "param_groups", ())]
 
     def get_global_grad_norm(self) -> float | None:
         """Of the last update, before clipping. None before the first."""
         return None if self._stepper.grad_norm is None else float(self._stepper.grad_norm)
-
-    # Checkpoints.
-
-    def save_checkpoint(
-        self,
-        save_dir: str | os.PathLike[str],
-        tag: object = None,
-        client_state: dict[str, Any] | None = None,
-        save_latest: bool = True,
-    ) -> bool:
-        """Writes `save_dir/tag` with `zfx.save`, and names it in `save_dir/latest`. All ranks call it."""
-        tag = f"global_step{self.global_steps}" if tag is None else str(tag)
-        if self.micro_steps % self.gradient_accumulation_steps() and self.global_rank == 0:
-            logger.warning("%s is saved within an accumulation window, whose micro-batches so far it leaves out.", tag)
-        extra = {
-            "client_state": client_state or {},
-            "lr_scheduler": None if self.lr_scheduler is None else self.lr_scheduler.state_dict(),
-            "steps": self.global_steps,
-            "skipped_steps": self.skipped_steps,
-        }
-        with Hold():
-            zfx.save(Path(save_dir, tag), self.module, self.optimizer, extra)
-            with self._core.world.all_or_none("save_checkpoint"):
-                if save_latest and self.global_rank == 0:
-                    draft = Path(save_dir, f".{LATEST}")
-                    with draft.open("w") as file:
-                        file.write(tag)
-                        file.flush()
-                        os.fsync(file.fileno())
-                    draft.replace(Path(save_dir, LATEST))
-        return True
-
-    def load_checkpoint(
-        self,
-        load_dir: str | os.PathLike[str],
-        tag: object = None,
-        *,
-        load_optimizer_states: bool = True,
-        load_lr_scheduler_states: bool = True,
-        load_module_only: bool = False,
-    ) -> tuple[str | None, dict[str, Any] | None]:
-        """Returns the path and the client state, or None for both if there is no `tag` and nothing was saved yet."""
-        tag = self._latest_tag(Path(load_dir, LATEST)) if tag is None else tag
-        if tag is None:
-            return None, None
-        path = Path(load_dir, str(tag))
-        extra = zfx.load(path, self.module, self.optimizer if load_optimizer_states and not load_module_only else None)
-        self.module.zero_grad()
-        self._holds_gradients = False
-        if not isinstance(extra, dict) or "client_state" not in extra:  # It came from zfx.save.
-            return str(path), extra
-        if not load_module_only:
-            self._stepper.steps, self._stepper.skipped_steps = extra["steps"], extra["skipped_steps"]
-            if load_lr_scheduler_states and self.lr_scheduler is not None and extra["lr_scheduler"] is not None:
-                self.lr_scheduler.load_state_dict(extra["lr_scheduler"])
-        self.micro_steps = self.global_steps * self.gradient_accumulation_steps()
-        return str(path), extra["client_state"]
-
-    def _latest_tag(self, latest: Path) -> str | None:
-        world = self._core.world
-        with world.all_or_none("load_checkpoint"):
-            tag = latest.read_text().strip() if world.rank == 0 and latest.is_file() else None
-        tag = world.sync.exchange(tag, "load_checkpoint")[0]
-        if tag is None and world.rank == 0:
-            logger.warning("There is no %s, so nothing is loaded.", latest)
-        return tag

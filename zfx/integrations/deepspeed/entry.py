@@ -1,7 +1,9 @@
 """DeepSpeed's top-level functions, so that `import zfx as deepspeed` runs a script that was written for it."""
 
 import argparse
+import contextlib
 import os
+import weakref
 from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any
@@ -9,17 +11,23 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, Dataset
 
+from zfx.capture.interception import Interception
 from zfx.compiler import compile as compile_model
+from zfx.compiler import uncompile
+from zfx.engine.compiled_model import Engine
 from zfx.errors import OptionError
-from zfx.integrations.deepspeed.builders import build_optimizer, build_scheduler
+from zfx.integrations.deepspeed.builders import build_loader, build_optimizer, build_scheduler
 from zfx.integrations.deepspeed.config import Config, log_warnings, read_config
 from zfx.integrations.deepspeed.document import Source
-from zfx.integrations.deepspeed.engine import ScriptEngine
-from zfx.optim.rebind import follow_compile
+from zfx.integrations.deepspeed.engine import ScriptEngine, frozen_for_now
+from zfx.integrations.deepspeed.in_graph import move_into_graph
 from zfx.parameters.references import master_of
-from zfx.runtime.comm.groups import World, join_world, start_process_group
+from zfx.runtime.comm.groups import join_world, start_process_group
+
+_OPTIONS: "weakref.WeakKeyDictionary[Engine, dict[str, Any]]" = weakref.WeakKeyDictionary()
+"""What `initialize` compiled each model with."""
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
@@ -89,15 +97,19 @@ def initialize(
     with world.all_or_none("zfx.initialize"):
         if mpu is not None or mesh_param is not None:
             raise OptionError("zfx has data parallelism only: leave out mpu and mesh_param.")
-        settings = read_config(_only_config(args, config, config_params), world_size=world.size)
+        settings = read_config(_without_strays(only_config(args, config, config_params)), world_size=world.size)
         _check_sections(settings, optimizer, lr_scheduler)
-        loader = None if training_data is None else _build_loader(training_data, collate_fn, settings, world)
-    compile_model(model, **settings.compile_options())
+        loader = None if training_data is None else build_loader(training_data, collate_fn, settings, world)
+    given = _listed(model.parameters() if model_parameters is None else model_parameters)
+    trains = optimizer is not None or settings.optimizer is not None or model_parameters is not None
+    current = _compile(model, settings, only_runs=not trains and not model.training)
 
     if isinstance(optimizer, Optimizer):
-        follow_compile(optimizer)
+        for group in optimizer.param_groups:
+            group["params"][:] = map(current, group["params"])
+        move_into_graph(optimizer)
     else:
-        parameters = _compiled_parameters(model.parameters() if model_parameters is None else model_parameters)
+        parameters = _listed(given, lambda parameter: master_of(current(parameter)))
         optimizer = optimizer(parameters) if optimizer else build_optimizer(settings, parameters)
     if optimizer is not None and lr_scheduler is None:
         lr_scheduler = build_scheduler(settings, optimizer)
@@ -106,13 +118,44 @@ def initialize(
     return ScriptEngine(model, settings, optimizer, lr_scheduler, loader), optimizer, loader, lr_scheduler
 
 
-def _only_config(args: Any, *keywords: Source | None) -> Source:
+def _compile(model: torch.nn.Module, config: Config, only_runs: bool) -> Callable[[Any], Any]:
+    """Trainers initialize a model again, as from evaluating to training. Gives what maps a parameter to today's."""
+    options, earlier = config.compile_options(), {}
+    interception = Interception.of(model)
+    if interception is not None and interception.owner in _OPTIONS and interception.owner.model is model:
+        model.zero_grad()
+        if _OPTIONS[interception.owner] == options:
+            if not only_runs:
+                interception.owner.follow_requires_grad()
+            return lambda parameter: parameter
+        earlier = {id(master): (name, master) for name, master in model.named_parameters()}
+        uncompile(model)
+    with frozen_for_now(model) if only_runs else contextlib.nullcontext():
+        compile_model(model, **options)
+    engine = Engine.of(model)
+    _OPTIONS[engine] = options
+
+    def current(parameter: Any) -> Any:
+        # `move_into_graph` follows a reference itself, along with its state.
+        return engine.masters[earlier[key][0]] if (key := id(master_of(parameter))) in earlier else parameter
+
+    return current
+
+
+def only_config(args: Any, *keywords: Source | None) -> Source:
     given = [source for source in (*keywords, getattr(args, "deepspeed_config", None)) if source is not None]
     if not given:
         raise OptionError("zfx.initialize needs a config: pass config=, or args= with --deepspeed_config.")
     if any(source != given[0] for source in given):
         raise OptionError("zfx.initialize was given two configs: keep one of config=, config_params= and args.")
     return given[0]
+
+
+def _without_strays(source: Source) -> Source:
+    """TRL gives a reference model its sizes under dotted keys, which DeepSpeed ignores. Its user can't mend that."""
+    if not isinstance(source, dict) or "optimizer" in source:
+        return source
+    return {key: value for key, value in source.items() if not str(key).startswith("zero_optimization.")}
 
 
 def _check_sections(config: Config, optimizer: Any, scheduler: Any) -> None:
@@ -132,28 +175,13 @@ def warn_of_replaced_sections(config: Config, optimizer: Any, scheduler: Any) ->
     )
 
 
-def _compiled_parameters(given: Iterable[Any]) -> list[Any]:
+def _listed(given: Iterable[Any], convert: Callable[[Any], Any] = lambda parameter: parameter) -> list[Any]:
     """A script lists its parameters, or groups of them, before compiling replaces them."""
 
-    def compiled(item: Any) -> Any:
+    def converted(item: Any) -> Any:
         if not isinstance(item, dict):
-            return master_of(item)
+            return convert(item)
         members = [item["params"]] if isinstance(item["params"], torch.Tensor) else item["params"]
-        return item | {"params": _compiled_parameters(members)}
+        return item | {"params": _listed(members, convert)}
 
-    return [compiled(item) for item in given]
-
-
-def _build_loader(data: Dataset, collate_fn: Callable[..., Any] | None, config: Config, world: World) -> DataLoader:
-    if config.micro_batch_size is None:
-        raise OptionError(f"training_data needs a batch size: add train_micro_batch_size_per_gpu to {config.name}.")
-    if isinstance(data, IterableDataset) or not hasattr(data, "__len__"):
-        raise OptionError("training_data needs a length to be split over ranks: for a stream, build your own loader.")
-    return DataLoader(
-        data,
-        batch_size=config.micro_batch_size,
-        sampler=DistributedSampler(data, num_replicas=world.size, rank=world.rank),
-        collate_fn=collate_fn,
-        drop_last=config.dataloader_drop_last,
-        pin_memory=world.device.torch_device.type == "cuda",
-    )
+    return [converted(item) for item in given]

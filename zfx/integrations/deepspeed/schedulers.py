@@ -11,6 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from zfx.errors import OptionError
 
 Rates = float | Sequence[float]
+VALID_LR_SCHEDULES = ["WarmupLR", "WarmupDecayLR", "WarmupCosineLR"]
 
 
 class _Warmup(LRScheduler):

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -22,6 +23,8 @@ from zfx.runtime.comm.rank_sync import digest
 
 __all__ = ["GatheredParameters", "Init"]
 
+_NUMBERS = itertools.count()
+
 
 @contextlib.contextmanager
 def GatheredParameters(
@@ -35,6 +38,8 @@ def GatheredParameters(
         yield
         return
     parameters = [params] if isinstance(params, torch.Tensor) else list(params)
+    # transformers passes a set, whose order differs between ranks.
+    parameters.sort(key=lambda parameter: getattr(parameter, "ds_id", math.inf))
     source: Source = ALIKE if modifier_rank is None else modifier_rank
     uncompiled = _distinct(p for p in parameters if isinstance(p, Paged) and isinstance(p, torch.nn.Parameter))
     with (
@@ -175,10 +180,13 @@ def _share_first_ranks_weights(modules: dict[int, torch.nn.Module], history: int
             if isinstance(parameter, Paged):
                 parameters[history, number, name, tuple(parameter.shape)] = parameter
     world.sync.together(doing)
+    # Ranks collect their garbage at different times.
+    everywhere = sorted(set.intersection(*world.sync.exchange(set(parameters), doing)))
+    shared = _distinct(parameters[key] for key in everywhere)
+    for parameter in shared:
+        vars(parameter)["ds_id"] = next(_NUMBERS)
     if world.size > 1:
-        # Ranks collect their garbage at different times.
-        everywhere = sorted(set.intersection(*world.sync.exchange(set(parameters), doing)))
-        _take_values(_distinct(parameters[key] for key in everywhere), 0, world, doing)
+        _take_values(shared, 0, world, doing)
 
 
 def _distinct(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:

@@ -7,6 +7,7 @@ from zfx.errors import ZfxError
 if missing := [name for name in ("transformers", "accelerate") if importlib.util.find_spec(name) is None]:
     raise ZfxError(f"zfx.hf needs {' and '.join(missing)}: install zfx[hf].")
 
+from zfx.integrations.hf.accelerator import ZeroAccelerator
 from zfx.integrations.hf.mixin import ZeroMixin
 
-__all__ = ["ZeroMixin"]
+__all__ = ["ZeroAccelerator", "ZeroMixin"]

@@ -41,11 +41,13 @@ def check_arguments(args: Any) -> None:
         raise OptionError(f"One process sees {args.n_gpu} GPUs: start a rank for each with `zfx run`.")
 
 
-def check_ranks(args: Any) -> None:
-    """Trainer splits the data by its own count of ranks, which is one on CPUs unless it is told otherwise."""
+def check_ranks(
+    counted: int, counter: str = "Trainer", remedy: str = "set use_cpu=True in the training arguments"
+) -> None:
+    """accelerate splits the data by its own count of ranks, which is one on CPUs unless it is told otherwise."""
     start_process_group()
-    if dist.is_initialized() and dist.get_world_size() != args.world_size:
+    if dist.is_initialized() and dist.get_world_size() != counted:
         raise OptionError(
-            f"There are {dist.get_world_size()} ranks, but the Trainer counts {args.world_size}, so all would train "
-            "on the same batches. On CPU ranks, set use_cpu=True in the training arguments."
+            f"There are {dist.get_world_size()} ranks, but the {counter} counts {counted}, so all would train "
+            f"on the same batches. On CPU ranks, {remedy}."
         )

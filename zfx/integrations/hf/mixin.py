@@ -11,17 +11,18 @@ import torch
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 import zfx
+from zfx.checkpoint import deepspeed_files
 from zfx.errors import OptionError
 from zfx.integrations.deepspeed.builders import build_optimizer, build_scheduler
 from zfx.integrations.deepspeed.config import Config, read_config
 from zfx.integrations.deepspeed.document import Source
 from zfx.integrations.deepspeed.entry import warn_of_replaced_sections
+from zfx.integrations.deepspeed.in_graph import move_into_graph
 from zfx.integrations.deepspeed.stepper import Stepper
 from zfx.integrations.frozen import compile_frozen
-from zfx.integrations.hf.accelerator import ZeroAccelerator
+from zfx.integrations.hf.accelerator import TrainerAccelerator
 from zfx.integrations.hf.arguments import check_arguments, check_ranks, values_for_auto
 from zfx.integrations.hf.saving import whole_on_writers
-from zfx.optim import SGD, Adam, AdamW
 
 if TYPE_CHECKING:
     from transformers import Trainer
@@ -30,17 +31,6 @@ else:
 
 SHARDS = "zfx"
 """The folder, within a Trainer's checkpoint, that `zfx.save` writes."""
-
-_IN_GRAPH = {torch.optim.AdamW: AdamW, torch.optim.Adam: Adam, torch.optim.SGD: SGD}
-
-
-def _in_graph(optimizer: Any) -> Any:
-    """zfx's twin of a new torch optimizer, if it has one."""
-    if type(optimizer) not in _IN_GRAPH:
-        return optimizer
-    twin = _IN_GRAPH[type(optimizer)](optimizer.param_groups)
-    twin.defaults.update(optimizer.defaults)  # Some of the Trainer's schedulers read the rate from here.
-    return twin
 
 
 class ZeroMixin(Trainer):
@@ -78,7 +68,7 @@ class ZeroMixin(Trainer):
     def create_accelerator_and_postprocess(self) -> None:
         check_arguments(self.args)
         super().create_accelerator_and_postprocess()
-        ZeroAccelerator.take_over(self.accelerator, self._prepare_model)
+        TrainerAccelerator.take_over(self.accelerator, self._prepare_model)
 
     def _move_model_to_device(self, model: torch.nn.Module, device: torch.device) -> None:
         """Compiling moves it a tensor at a time, so a model needn't fit on one GPU."""
@@ -91,7 +81,7 @@ class ZeroMixin(Trainer):
                 f"ZeroMixin trains the Trainer's own model only, and this {type(model).__name__} isn't frozen: "
                 "call requires_grad_(False) on it, or make it a part of the Trainer's model."
             )
-        check_ranks(self.args)
+        check_ranks(self.args.world_size)
         compile_frozen(model, self.zero_config, [self.model])
         return None
 
@@ -102,7 +92,7 @@ class ZeroMixin(Trainer):
 
     def _compile_once(self, model: torch.nn.Module) -> Stepper:
         if not self._is_compiled():
-            check_ranks(self.args)
+            check_ranks(self.args.world_size)
             self._given_dtypes = {name: parameter.dtype for name, parameter in model.named_parameters()}
             zfx.compile(model, **self.zero_config.compile_options())
             self._stepper = Stepper(model, self.zero_config)
@@ -119,7 +109,7 @@ class ZeroMixin(Trainer):
             self.optimizer = build_optimizer(self.zero_config, trainable)
         if self.optimizer is None:
             super().create_optimizer(*args, **kwargs)
-            self.optimizer = _in_graph(self.optimizer)
+            move_into_graph(self.optimizer)
         return self.optimizer
 
     def create_scheduler(self, num_training_steps: int, optimizer: torch.optim.Optimizer | None = None) -> Any:
@@ -157,21 +147,26 @@ class ZeroMixin(Trainer):
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        zfx.save(Path(output_dir, SHARDS), self.model, self.optimizer.optimizer)
+        has_adapters = hasattr(self.model, "peft_config")  # A run that resumes loads their base model again.
+        zfx.save(Path(output_dir, SHARDS), self.model, self.optimizer.optimizer, exclude_frozen=has_adapters)
         if self.args.should_save:
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: torch.nn.Module | None = None) -> None:
         # The shards have the fp32 masters, and are read once there is an optimizer.
-        if not Path(resume_from_checkpoint, SHARDS).exists():
+        if _sharded_state(resume_from_checkpoint) is None:
             super()._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is None:
             return
-        if Path(checkpoint, SHARDS).exists():
-            zfx.load(Path(checkpoint, SHARDS), self.model, self.optimizer.optimizer)
-            self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True))
+        if (shards := _sharded_state(checkpoint)) is not None:
+            extra = self._load_shards(shards, self.optimizer.optimizer)
+            # DeepSpeed keeps the state of a scheduler that it steps itself.
+            schedule = extra and extra["lr_scheduler"]
+            self.lr_scheduler.load_state_dict(
+                schedule or torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True)
+            )
         elif Path(checkpoint, OPTIMIZER_NAME).exists():
             super()._load_optimizer_and_scheduler(checkpoint)
         elif self.is_world_process_zero():
@@ -180,8 +175,16 @@ class ZeroMixin(Trainer):
             )
 
     def _load_best_model(self) -> None:
-        shards = Path(self.state.best_model_checkpoint, SHARDS)
-        if shards.exists():
-            zfx.load(shards, self.model)
+        if (shards := _sharded_state(self.state.best_model_checkpoint)) is not None:
+            self._load_shards(shards, None)
         else:
             super()._load_best_model()
+
+    def _load_shards(self, shards: Path, optimizer: Any) -> Any:
+        lacks_base_model = shards.name != SHARDS and hasattr(self.model, "peft_config")
+        return zfx.load(shards, self.model, optimizer, strict=not lacks_base_model)
+
+
+def _sharded_state(checkpoint: str) -> Path | None:
+    """What zfx or DeepSpeed saved within a Trainer's checkpoint."""
+    return Path(checkpoint, SHARDS) if Path(checkpoint, SHARDS).exists() else deepspeed_files.find(Path(checkpoint))

@@ -296,8 +296,7 @@ def test_a_trainer_resolves_auto():
     assert (config.precision, config.max_grad_norm, config.warnings) == ("bf16", 0.5, ())
     assert config.optimizer == Recipe("AdamW", {"lr": 2e-5, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 0.1})
     assert read(ALL_AUTO, trainer=TRAINER | {"max_grad_norm": 0}).max_grad_norm is None
-    with pytest.raises(ConfigError, match='reduce_bucket_size is "auto"'):
-        read(ALL_AUTO, trainer=TRAINER | {"hidden_size": None})
+    assert read(ALL_AUTO, trainer=TRAINER | {"hidden_size": None}).bucket_size is None
 
 
 @pytest.mark.parametrize(

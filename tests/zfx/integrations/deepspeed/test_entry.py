@@ -235,8 +235,10 @@ def refusals():
     with pytest.raises(OptionError, match="needs an optimizer"):
         deepspeed.initialize(model=Regression(), config={})[0].step()
     engine = deepspeed.initialize(model=Regression(), config=config_for(2))[0]
-    with pytest.raises(AttributeError, match="Neither zfx's engine nor its model has 'destroy'"):
-        engine.destroy()
+    with pytest.raises(
+        AttributeError, match=r"Neither zfx's engine nor its model has 'offload_states'.*offload_optimizer"
+    ):
+        engine.offload_states()
     engine(rows_for(0, 0)).backward()
     with pytest.raises(ZfxError, match=r"Call engine.backward\(loss\)"):
         engine.step()

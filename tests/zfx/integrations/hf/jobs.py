@@ -1,5 +1,7 @@
 """Tiny fine-tuning jobs, which run on DDP without a `zero_config` and on zfx with one."""
 
+import os
+
 import datasets
 import peft
 import safetensors.torch
@@ -88,9 +90,9 @@ def arguments(folder, **changes):
 
 def make_trainer(folder, zero_config, model=None, keywords=None, **changes):
     keywords = {"train_dataset": token_rows(20), "eval_dataset": token_rows(6, seed=1)} | (keywords or {})
-    keywords["args"] = transformers.TrainingArguments(**arguments(folder, **changes))
     if "model_init" not in keywords:
         keywords["model"] = model or make_model()
+    keywords["args"] = transformers.TrainingArguments(**arguments(folder, **changes))
     return ZeroTrainer(**keywords, zero_config=zero_config) if zero_config else transformers.Trainer(**keywords)
 
 
@@ -127,15 +129,15 @@ def on_zfx(trainer_class, zero_config, *args, **keywords):
 
 
 def make_dpo_trainer(folder, zero_config, **changes):
+    model, reference = make_model(), make_model(initializer_range=0.1).eval()
     args = trl.DPOConfig(**arguments(folder, **changes))
     data = {"train_dataset": prompts(20), "eval_dataset": prompts(4), "processing_class": make_tokenizer()}
-    reference = make_model(initializer_range=0.1)
-    return on_zfx(trl.DPOTrainer, zero_config, make_model(), reference, args, **data)
+    return on_zfx(trl.DPOTrainer, zero_config, model, reference, args, **data)
 
 
 def pretrained(folder):
     """A folder of this rank's own for `from_pretrained`."""
-    folder = folder / f"pretrained-{torch.distributed.get_rank()}"
+    folder = folder / f"pretrained-{os.environ['RANK']}"
     folder.mkdir(exist_ok=True, parents=True)
     model = make_model()
     model.config.architectures = [type(model).__name__]
@@ -146,9 +148,10 @@ def pretrained(folder):
 
 def make_grpo_trainer(folder, zero_config, **changes):
     sampling = {"beta": 0.1, "num_generations": 2, "max_completion_length": 4, "max_steps": 6}
+    path = pretrained(folder)
     args = trl.GRPOConfig(**arguments(folder, **sampling | changes))
     data = {"train_dataset": prompts(20).select_columns("prompt"), "processing_class": make_tokenizer()}
-    return on_zfx(trl.GRPOTrainer, zero_config, pretrained(folder), low_words, args, **data)
+    return on_zfx(trl.GRPOTrainer, zero_config, path, low_words, args, **data)
 
 
 def logs(trainer, names=("loss", "grad_norm", "learning_rate", "eval_loss")):
@@ -156,5 +159,5 @@ def logs(trainer, names=("loss", "grad_norm", "learning_rate", "eval_loss")):
 
 
 def weights(trainer):
-    compiled = isinstance(trainer, zfx.hf.ZeroMixin)
+    compiled = isinstance(trainer, zfx.hf.ZeroMixin) or trainer.is_deepspeed_enabled
     return zfx.full_state_dict(trainer.model) if compiled else dict(trainer.model.state_dict())

@@ -173,6 +173,8 @@ def lora_saved(folder):
     plain = peft.PeftModel.from_pretrained(jobs.make_model(), folder / "checkpoint-6")
     torch.testing.assert_close(plain.state_dict(), jobs.weights(trainer), rtol=0, atol=0)
     assert not (folder / "checkpoint-6/model.safetensors").exists()
+    saved = json.loads((folder / "checkpoint-6/zfx/zfx-checkpoint.json").read_text())["parameters"]
+    assert saved and all("lora_" in name for name in saved)
     return jobs.logs(trainer), jobs.weights(trainer)
 
 

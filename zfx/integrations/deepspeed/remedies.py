@@ -1,0 +1,37 @@
+"""What to use in place of the names of DeepSpeed that zfx lacks."""
+
+import re
+
+from zfx.errors import ZfxError
+
+_REMEDIES = {
+    "pipe": "zfx has no pipeline engine: shard the whole model with ZeRO stage 3",
+    "moe|expert": "Build the experts as ordinary modules, as transformers does",
+    "inference|module_inject|replace_transformer|hybrid": "Call model.generate, which works on a compiled model",
+    "tp_model|autotp|tensor_parallel|sequence|ulysses": "Use the mesh= of zfx.compile",
+    "profil|timer|monitor|log_summary": "Use zfx.explain, zfx.metrics or torch.profiler",
+    "estimate": "Use `zfx plan`",
+    "tiled|tiling": "Use ordinary layers, and give zfx a memory_budget",
+    "universal|ds_to": "Every checkpoint loads at any world size and stage as it is",
+    "offload_states|reload_states": 'Set "offload_optimizer" in the config',
+    "compile": 'The model is compiled already, and "zfx": {"fuse": true} in the config adds Inductor',
+    "lamb|lion|adagrad|onebit|muon": "Pass an optimizer of zfx.optim or torch.optim",
+    "lr_schedules": "Pass a scheduler of torch.optim.lr_scheduler",
+    r"\.ops\b|op_builder": "Use torch's own modules: zfx has none of DeepSpeed's kernels",
+    r"\.comm\b|groups": "Use torch.distributed",
+    "checkpointing": "Use torch.utils.checkpoint",
+    "accelerator": "Use torch.accelerator or torch.cuda",
+}
+
+
+class UnsupportedName(ZfxError, AttributeError):
+    pass
+
+
+class UnsupportedModule(ZfxError, ModuleNotFoundError):
+    pass
+
+
+def unsupported(name: str) -> str:
+    remedies = (remedy for pattern, remedy in _REMEDIES.items() if re.search(pattern, name, re.IGNORECASE))
+    return f"{name} is unsupported in zfx. {next(remedies, 'Use the calls that docs/deepspeed-engine.md lists')}."

@@ -1,0 +1,29 @@
+"""`deepspeed.initialize`: zfx's, with the parts of DeepSpeed's engine that libraries reach into."""
+
+import functools
+import inspect
+import sys
+from typing import Any
+
+from zfx.integrations.deepspeed import entry
+from zfx.integrations.deepspeed.document import load_document
+from zfx.integrations.deepspeed.engine import ScriptEngine
+from zfx.integrations.deepspeed.stand_in.modules import Module, announce
+from zfx.integrations.deepspeed.stand_in.optimizers import DeepSpeedOptimizer
+from zfx.integrations.deepspeed.stand_in.sharding import ParameterOffload, describe_parameters
+
+DeepSpeedEngine = ScriptEngine
+
+
+@functools.wraps(entry.initialize)
+def initialize(*args: Any, **kwargs: Any) -> tuple[ScriptEngine, DeepSpeedOptimizer | None, Any, Any]:
+    engine, optimizer, loader, scheduler = entry.initialize(*args, **kwargs)
+    if engine.global_rank == 0 and isinstance(sys.modules.get("deepspeed"), Module):
+        announce()
+    given = inspect.signature(entry.initialize).bind(*args, **kwargs).arguments
+    engine.config = load_document(entry.only_config(*map(given.get, ("args", "config", "config_params"))))
+    wrapper = engine.optimizer = None if optimizer is None else DeepSpeedOptimizer(optimizer, engine._stepper)
+    if engine.zero_optimization_stage() == 3:
+        describe_parameters(engine.module)
+        engine.optimizer = wrapper or ParameterOffload(engine.module)
+    return engine, wrapper, loader, scheduler

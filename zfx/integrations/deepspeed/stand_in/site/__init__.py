@@ -1,0 +1,1 @@
+"""The folder that `zfx run --as-deepspeed` puts first on the path."""
