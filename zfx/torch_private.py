@@ -206,11 +206,11 @@ def whole_shape(tensor: torch.Tensor) -> torch.Size:
 class CustomShard(Shard):
     """What torch asks of a placement whose local tensor is a range of elements."""
 
-    def _to_replicate_tensor(self, local: torch.Tensor, mesh: DeviceMesh, axis: int, shape: Any) -> torch.Tensor:  # type: ignore[override]
+    def _to_replicate_tensor(self, local: torch.Tensor, mesh: DeviceMesh, axis: int, shape: Any) -> torch.Tensor:
         split = [math.prod(shape)] if local.dim() == 1 else shape
         return super()._to_replicate_tensor(local, mesh, axis, split).view(shape)
 
-    def _local_shard_size_and_offset(self, curr_local_size: int, *_: Any, **__: Any) -> tuple[int, int]:  # type: ignore[override]
+    def _local_shard_size_and_offset(self, curr_local_size: int, *_: Any, **__: Any) -> tuple[int, int]:
         """The rectangle to slice a shard from is the whole tensor."""
         return curr_local_size, 0
 

@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from zfx import torch_private
 from zfx.access.block_edits import ALIKE, Source, check_source, failing_together, fingerprint, kept_edits, warn_of_loss
 from zfx.capture.interception import Entry
-from zfx.engine.compiled_model import Engine
+from zfx.engine.compiled_model import Engine, engine_of
 from zfx.errors import OptionError, ZfxError
 from zfx.parameters.full_tensor import gather_whole, mark_edited, scatter_whole
 from zfx.parameters.mirrors import is_known, is_rounded, version_of, versions
@@ -59,7 +59,7 @@ def gathered_for(weights: Weights, source: Source, caller: str, argument: str) -
         owner = None
         for parameter in _parameters_of(item):
             if isinstance(master := _master_behind(parameter), Master):
-                owner = master.zfx_engine
+                owner = engine_of(master)
                 masters.setdefault(owner, {})[id(master)] = master
         if owner is not None and isinstance(item, torch.nn.Module):
             buffers.setdefault(owner, []).extend(b for b in item.buffers() if b.layout is torch.strided)

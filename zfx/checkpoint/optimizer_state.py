@@ -11,7 +11,7 @@ from zfx.checkpoint.errors import CheckpointError, some
 from zfx.checkpoint.model_state import ModelState, fill, local_rows, page_releaser
 from zfx.checkpoint.shards import Checkpoint, RankWriter
 from zfx.checkpoint.tensor_file import Source
-from zfx.engine.compiled_model import Engine
+from zfx.engine.compiled_model import Engine, engine_of
 from zfx.errors import OptionError
 from zfx.optim.base import GraphOptimizer
 from zfx.optim.rebind import COUNTERS, follow_compile, is_elementwise
@@ -210,5 +210,5 @@ def _placed(tensor: torch.Tensor, device: torch.device | str) -> torch.Tensor:
 def _has_moment_buffers(parameter: Any) -> bool:
     if not isinstance(parameter, Master):
         return False
-    engine = parameter.zfx_engine
+    engine = engine_of(parameter)
     return engine.layout.places[engine.weights.names[id(parameter)]][0].trainable

@@ -50,6 +50,11 @@ FEWEST_OWNED_BUCKETS = 4
 Result = TypeVar("Result")
 
 
+def engine_of(master: Any) -> "Engine":
+    """A parameter knows its model only as an `Owner`."""
+    return master.zfx_engine
+
+
 class Engine:
     def __init__(self, model: torch.nn.Module, setting: Setting, world: World, mesh: DeviceMesh | None) -> None:
         self.model, self.setting, self.world, self.mesh = model, setting, world, mesh

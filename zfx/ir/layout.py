@@ -185,7 +185,10 @@ def plan_layout(parameters: Sequence[Parameter], options: Options, world_size: i
     position = {parameter.name: index for index, parameter in enumerate(parameters)}
     groups.sort(key=lambda item: position[item[0][0].name])
 
-    buckets = (Bucket(index, *_place(group, ways), ways, *kind) for index, (group, kind) in enumerate(groups))
+    buckets = []
+    for index, (group, kind) in enumerate(groups):
+        slots, shard_numel = _place(group, ways)
+        buckets.append(Bucket(index, slots, shard_numel, ways, *kind))
     return Layout(tuple(buckets), world_size, ways, mesh.size(REPLICATE))
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from zfx import torch_private
-from zfx.engine.compiled_model import Engine
+from zfx.engine.compiled_model import Engine, engine_of
 from zfx.errors import OptionError
 from zfx.ir.state import StateSpec
 from zfx.optim.moments import Moments, steps_taken
@@ -57,7 +57,7 @@ class GraphOptimizer(torch.optim.Optimizer):
         plain: list[tuple[int, Any]] = []
         for number, group in enumerate(self.param_groups):
             for parameter in group["params"]:
-                (compiled[parameter.zfx_engine] if isinstance(parameter, Master) else plain).append((number, parameter))
+                (compiled[engine_of(parameter)] if isinstance(parameter, Master) else plain).append((number, parameter))
         return compiled, plain
 
     def _moments_of(self, engine: Engine) -> Moments:

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from zfx import torch_private
-from zfx.engine.compiled_model import Engine
+from zfx.engine.compiled_model import Engine, engine_of
 from zfx.errors import ZfxError
 from zfx.optim.base import GraphOptimizer
 from zfx.optim.rebind import follow_compile, follow_load, is_elementwise, outside_parameters
@@ -33,7 +33,7 @@ def watch_optimizers() -> None:
 
 @torch_private.without_dynamo
 def _mark_end_of_step(optimizer: torch.optim.Optimizer, *call: Any) -> None:
-    for engine in {p.zfx_engine for group in optimizer.param_groups for p in group["params"] if isinstance(p, Master)}:
+    for engine in {engine_of(p) for group in optimizer.param_groups for p in group["params"] if isinstance(p, Master)}:
         engine.meter.end_step()
 
 
@@ -53,10 +53,10 @@ def _before_step(optimizer: torch.optim.Optimizer, args: tuple, kwargs: dict[str
     if not masters:
         return None
     plain = (p for group in optimizer.param_groups for p in group["params"] if not isinstance(p, Master | DTensor))
-    if masters[0].zfx_engine.world.size > 1 and any(p.grad is not None for p in plain):
+    if engine_of(masters[0]).world.size > 1 and any(p.grad is not None for p in plain):
         raise outside_parameters()
     if isinstance(optimizer, torch.optim.LBFGS):
-        if any(isinstance(master, DTensor) or master.zfx_engine.store.scaler for master in masters):
+        if any(isinstance(master, DTensor) or engine_of(master).store.scaler for master in masters):
             raise ZfxError(
                 "LBFGS runs the model inside its step, which needs one rank and no fp16: use another optimizer."
             )
@@ -83,7 +83,7 @@ def _after_step(optimizer: torch.optim.Optimizer, *call: Any) -> None:
 
 
 def _prepare(optimizer: torch.optim.Optimizer, masters: list[Any], stack: contextlib.ExitStack) -> None:
-    engines = list(dict.fromkeys(master.zfx_engine for master in masters))
+    engines = list(dict.fromkeys(engine_of(master) for master in masters))
     for engine in engines:
         engine.prepare_step()
     if is_elementwise(optimizer):
@@ -95,7 +95,7 @@ def _prepare(optimizer: torch.optim.Optimizer, masters: list[Any], stack: contex
         return
     for engine in engines:
         stack.enter_context(engine.ties.stepping())
-        names = (engine.weights.names[id(master)] for master in trained if master.zfx_engine is engine)
+        names = (engine.weights.names[id(master)] for master in trained if engine_of(master) is engine)
         buckets = sorted({engine.layout.places[name][0].index for name in names})
         for bucket in buckets:
             engine.store.await_weights(bucket)
@@ -113,7 +113,7 @@ def _prepare(optimizer: torch.optim.Optimizer, masters: list[Any], stack: contex
 
 def _count_moments(optimizer: torch.optim.Optimizer, engine: Engine, masters: list[Any]) -> None:
     """So that reports show the state that this optimizer keeps."""
-    master = next((master for master in masters if master.zfx_engine is engine and master.ndim), None)
+    master = next((master for master in masters if engine_of(master) is engine and master.ndim), None)
     if master is not None and is_elementwise(optimizer):
         moments = sum(
             getattr(value, "shape", None) == master.shape for value in optimizer.state.get(master, {}).values()
@@ -147,8 +147,8 @@ def _on_whole_tensors(optimizer: torch.optim.Optimizer, masters: list[Any]) -> I
     """Muon, Adafactor and unknown optimizers may need whole matrices, so every rank takes the whole step."""
     wholes = {}
     for master in masters:
-        whole = wholes[master] = torch.nn.Parameter(gather_whole(master, master.zfx_engine.world))
-        whole.grad = gather_whole(master.grad, master.zfx_engine.world).to(whole.dtype)
+        whole = wholes[master] = torch.nn.Parameter(gather_whole(master, engine_of(master).world))
+        whole.grad = gather_whole(master.grad, engine_of(master).world).to(whole.dtype)
     versions = {master: torch_private.version(master) for master in masters}
     _swap(optimizer, wholes)
     try:

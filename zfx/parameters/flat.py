@@ -62,7 +62,7 @@ class Elements(torch.Tensor):
     __torch_function__ = torch_private.no_torch_function  # type: ignore[assignment]
     part: Part
 
-    def copy_(self, other: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:  # type: ignore[override]
+    def copy_(self, other: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
         is_whole = not isinstance(other, DTensor) and getattr(other, "shape", None) == self.part.slot.shape
         return super().copy_(self.part.of(other) if is_whole else other, non_blocking)
 
@@ -81,7 +81,9 @@ class _ToLocal(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
-        return DTensor(gradient, torch_private.dtensor_spec(*ctx.place, gradient.dtype), requires_grad=False)
+        mesh, placements, shape = ctx.place
+        spec = torch_private.dtensor_spec(mesh, placements, shape, gradient.dtype)
+        return DTensor(gradient, spec, requires_grad=False)
 
 
 class MayBeFlat(DTensor):

@@ -15,7 +15,7 @@ from zfx.parameters import in_place, mirrors, op_names, reads
 from zfx.parameters.flat import suits_dispatcher
 from zfx.parameters.full_tensor import scatter_whole, world_of
 from zfx.parameters.op_names import name_of, tensors_in
-from zfx.parameters.parts import is_contiguous_part, is_flat, is_sharded
+from zfx.parameters.parts import is_contiguous_part, is_flat, is_partial, is_sharded
 from zfx.parameters.tensors import (
     Derived,
     GuardedShard,
@@ -79,6 +79,8 @@ def _suits_dtensor(name: str, tensors: list[Any]) -> bool:
         return False
     if name not in op_names.COPIES | op_names.FILLS and any(map(needs_gradient, tensors)):
         return False  # A rank's gradient is its own, where a DTensor's is that of all ranks.
+    if len({repr(tensor.placements) for tensor in tensors if is_partial(tensor)}) > 1:
+        return False  # In torch 2.11 it can't add a sum to a norm.
     scalars = [tensor for tensor in tensors if not isinstance(tensor, DTensor)]
     return not scalars or (op_names.is_elementwise(name) and all(map(is_exact_scalar, scalars)))
 

@@ -19,6 +19,7 @@ from zfx.errors import ZfxError
 from zfx.ir.layout import Slot
 from zfx.parameters import mirrors
 from zfx.parameters.op_names import POINTERS, TO_PYTHON, call_with, is_elementwise, name_of, tensors_in
+from zfx.parameters.owner import Owner
 from zfx.parameters.parts import is_flat, is_sharded, part_of, placements_on
 from zfx.parameters.routing import run_as_if_whole
 from zfx.parameters.tensors import Derived, GuardedShard, Leading, gathered
@@ -77,7 +78,7 @@ class Master(Tracked, Leading):
     """While the model runs, a reference that was kept outside its module stands for the whole weight too."""
 
     __slots__ = ()
-    zfx_engine: Any
+    zfx_engine: Owner
     zfx_home: tuple[Any, int]
     """The state of its bucket, and its slot there."""
     gradient_hooks: dict[int, Callable[..., Any]]
