@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import zfx
 from tests.training import check_parity, compiled_regions, opaque_regions, seeded, traces_made
+from tests.zfx.test_fusion import segments_of, uncompiled_segments
 from zfx import progress
 from zfx.capture import cache, ledger
 from zfx.errors import ZfxError
@@ -109,7 +110,24 @@ def test_a_mask_that_selects_one_row_or_none_is_right():
     check_parity(lambda: Applies(lambda self, y, mask: y[mask]), make_batch, lambda m, b: m(*b), steps=6)
 
 
+def matches(self, y, ids, n, **_):
+    match n:
+        case int():
+            return y.sin()
+    return y
+
+
+def looks_up(self, y, ids, n, **_):
+    try:
+        return y * {3: 0.5}.get(n, 2.0)
+    except TypeError:
+        return y
+
+
 NUMBERS = {
+    "match": (matches, None),
+    "key": (looks_up, None),
+    "hasattr": (lambda self, y, ids, n, **_: y.sin() if hasattr(n, "denominator") else y, None),
     "unread": (lambda self, y, ids, n, **_: y, 2),
     "slice": (lambda self, y, ids, n, **_: y[-n:] if isinstance(n, int) else y, 2),
     "nested": (lambda self, y, ids, more, **_: y * more["rates"][0] + (1 - more["rates"][0]) ** 2, 2),
@@ -151,6 +169,33 @@ def test_a_symbol_that_changes_before_its_recomputation_is_an_error():
     model.scale = 4.0
     with pytest.raises(ZfxError, match="scale changed between a forward and its backward"):
         loss.backward()
+
+
+def test_a_symbol_that_changes_before_a_double_backward_is_an_error():
+    model, (_, x, ids) = zfx.compile(Applies(NUMBERS["attribute"][0])), batch(torch.Generator(), 0, 0)
+    for model.scale in (1.0, 2.0):
+        loss = model(x.requires_grad_(), ids)
+    model.scale = 3.0
+    with pytest.raises(ZfxError, match="have changed since"):
+        torch.autograd.grad(loss, x, create_graph=True)
+
+
+def test_fused_kernels_take_numbers_that_change():
+    def function(self, y, ids, n):
+        return ((y * n).sin() / self.scale).cos().tanh()
+
+    def between(model, step):
+        model.scale = 1 + step / 7
+
+    with uncompiled_segments():
+        model = check_parity(
+            lambda: Applies(function), batch, lambda m, b: m(*b[1:], n=b[0] + 2), between=between, fuse=True
+        )
+    takes_numbers = [
+        s for s in segments_of(model) if any(n.meta["zfx"].result is None for n in s.graph.find_nodes(op="placeholder"))
+    ]
+    assert takes_numbers
+    assert all(segment.is_symbolic for segment in takes_numbers)
 
 
 def llama():

@@ -46,6 +46,8 @@ class Calls:
     def attribute(self, owner: Any, name: str) -> None:
         if is_tensor(owner):
             self.tensors.attribute(owner, name)
+        elif type(owner) in SYMBOLIC and self.reads.guards.by_user and _tells_apart(owner, name):
+            raise Untraceable(f"reads .{name} of a number that varies")
         else:
             self.reads.attribute(owner, name)
 
@@ -263,6 +265,11 @@ class Calls:
         if is_tensor(value) or type(value) in SYMBOLIC:
             return False
         return kind_of(type(value)) is Kind.VALUE or self.reads.is_old(value)
+
+
+def _tells_apart(symbol: Any, name: str) -> bool:
+    """Whether the attribute shows that it is no int or float."""
+    return name == "__class__" or hasattr(type(symbol), name) != hasattr(torch_private.example_of(symbol), name)
 
 
 def _with_keywords(function: Any, args: tuple, keywords: tuple[tuple[str, Any], ...]) -> Any:

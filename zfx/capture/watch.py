@@ -161,6 +161,8 @@ class Watch:
         code, arguments = frame.f_code, bytecode.arguments_of(frame)
         if code in SIZE_AS_TEXT:
             raise Untraceable("turns a size that varies into text")
+        if code is torch.SymInt.__hash__.__code__:  # It raises a TypeError, which the code may catch.
+            raise Untraceable("uses a number that varies as a key")
         if trust is Trust.UTILITY:  # zfx's own: a weight passes its ops on, and all else would act on the model.
             first = arguments[0] if arguments else None
             if not is_tensor(first) and not (isinstance(first, type) and issubclass(first, torch.Tensor)):
@@ -239,6 +241,8 @@ class Watch:
         elif action is Action.IMPORT:
             self.guards.ask(sys.modules.get, (step.detail,), f"the module {step.detail}")
         elif action is Action.MATCH:
+            if type(operands[0]) in SYMBOLIC:
+                raise Untraceable("asks for the type of a size that varies")
             reads.all_attributes(operands[0])
         elif action is Action.UNKNOWN:
             raise Untraceable(f"uses a construct that can't be guarded ({step.detail})")

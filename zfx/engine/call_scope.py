@@ -124,7 +124,7 @@ class CallScope:
         # Keeping its inputs costs memory, so only where a double backward may come.
         may_rerun = self._differentiates_inputs or (nested and not compiled.has_trained)
         if may_rerun and trace.differentiable and not (nested and in_checkpoint):
-            call.rerun = Rerun(engine, entry, trace, arguments, compiled.draws)
+            call.rerun = Rerun(engine, entry, trace, arguments, sizes, compiled.draws)
         return trace.build_result(call.run(arguments.tensors), arguments.tensors)
 
     def _find(self, entry: Entry, arguments: Arguments) -> tuple[Trace, dict[str, int]] | Opaque:

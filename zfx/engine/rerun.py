@@ -8,6 +8,7 @@ import torch
 
 from zfx import torch_private
 from zfx.capture.interception import Entry
+from zfx.capture.symbols import Sizes
 from zfx.capture.trace import Trace
 from zfx.capture.trees import Arguments, map_tensors
 from zfx.engine.lending import LentParameter
@@ -35,8 +36,11 @@ class LowerMatmuls(torch.overrides.TorchFunctionMode):
 class Rerun:
     """Made just before the graph's forward."""
 
-    def __init__(self, engine: "Engine", entry: Entry, trace: Trace, arguments: Arguments, draws: bool) -> None:
+    def __init__(
+        self, engine: "Engine", entry: Entry, trace: Trace, arguments: Arguments, sizes: Sizes, draws: bool
+    ) -> None:
         self.engine, self.entry, self.trace, self.inputs = engine, entry, trace, arguments.tensors
+        self._sizes = sizes
         self._call = map_tensors((arguments.args, arguments.kwargs), lambda tensor: tensor, copy_all=True)
         written = set(trace.flow.written)
         self._buffers = [(trace.held[position], trace.held[position].clone()) for position in written]
@@ -53,7 +57,7 @@ class Rerun:
             return
         with torch.autocast(*self._autocast), torch_private.with_torch_function():
             found = self.engine.trace_cache(self.entry).find(Arguments(*self._call), self.engine.weights)
-            is_same = isinstance(found, tuple) and found[0] is self.trace
+            is_same = found == (self.trace, self._sizes)
             if not is_same or any(torch_private.version(tensor) != version for tensor, version in self._versions):
                 cause = "its inputs, buffers, mode or settings have changed since"
                 raise no_double_backward(where, cause, "Call torch.autograd.grad before you change them.")

@@ -15,7 +15,8 @@ class Segment:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         types = [value for node in graph.nodes for value in tensors_in(info(node).result)]
-        self.is_symbolic = any(value.symbolic_shape for value in types)
+        takes_numbers = any(info(node).result is None for node in graph.find_nodes(op="placeholder"))
+        self.is_symbolic = takes_numbers or any(value.symbolic_shape for value in types)
         code = [f"{node.target}{node.args}{node.kwargs}" for node in graph.nodes]
         shapes = [(value.symbolic_shape or value.shape, value.dtype) for value in types]
         self.key = hashlib.blake2b(repr((code, shapes)).encode(), digest_size=6).hexdigest()
