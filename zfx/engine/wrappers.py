@@ -11,6 +11,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from zfx import torch_private
+from zfx.engine.compiled_model import engine_of
 from zfx.errors import OptionError
 from zfx.parameters.sharded import Master
 
@@ -43,7 +44,7 @@ def _watch_state_dict(optimizer: torch.optim.Optimizer, *call: Any) -> None:
 
 def _refuse_one_ranks_state(optimizer: torch.optim.Optimizer) -> None:
     callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe()))
-    is_sharded = any(isinstance(p, Master) and p.zfx_engine.layout.ways > 1 for p in optimizer.state)
+    is_sharded = any(isinstance(p, Master) and engine_of(p).layout.ways > 1 for p in optimizer.state)
     if is_sharded and "accelerate.checkpointing" in callers:
         raise OptionError(
             "Accelerator.save_state would write only rank 0's part of this optimizer's state: "

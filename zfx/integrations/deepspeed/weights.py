@@ -8,6 +8,7 @@ from torch.distributed.tensor import DTensor
 
 from zfx import torch_private
 from zfx.access.pages import release_pages
+from zfx.engine.compiled_model import engine_of
 from zfx.parameters import mirrors
 from zfx.parameters.full_tensor import gather_whole
 from zfx.parameters.sharded import Master
@@ -47,7 +48,7 @@ def working_copies(item: Any, device: torch.device | str = "cpu", *, keeps: bool
 def _whole(tensor: Any) -> tuple[torch.Tensor, torch.dtype]:
     if not isinstance(tensor, Master):
         return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach(), tensor.dtype
-    engine = tensor.zfx_engine
+    engine = engine_of(tensor)
     name = engine.weights.names[id(tensor)]
     with torch_private.without_torch_function():
         if mirrors.is_known(tensor):

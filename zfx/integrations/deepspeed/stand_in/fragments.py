@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from zfx import torch_private
+from zfx.engine.compiled_model import engine_of
 from zfx.errors import OptionError
 from zfx.integrations.deepspeed.engine import ScriptEngine
 from zfx.parameters.full_tensor import gather_whole
@@ -20,7 +21,7 @@ def _part(parameter: Any, what: str, *, together: bool) -> Any:
     master: Any = master_of(parameter)
     if not isinstance(master, Master):
         return None
-    engine = master.zfx_engine
+    engine = engine_of(master)
     if together:
         engine.world.sync.together(f"a safe_get or safe_set of {engine.weights.names[id(master)]}'s {what}")
     if what == "weights":
