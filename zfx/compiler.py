@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any, TypeVar
 
@@ -15,6 +15,7 @@ from zfx.access.paging import paged_copy
 from zfx.capture.interception import Interception
 from zfx.engine.check import Check, check_interval
 from zfx.engine.compiled_model import Engine
+from zfx.engine.generation import as_one_call, rank_memory
 from zfx.engine.replanning import initial_setting
 from zfx.engine.wrappers import watch_wrappers
 from zfx.errors import OptionError
@@ -90,9 +91,10 @@ def compile(
     access.install(engine, on_meta)
     vars(model)["no_sync"] = engine.no_sync
     vars(model)["zfx_uncompile"] = functools.partial(_uncompile, engine, list(additions.values()))
+    memory = rank_memory(engine)
     for entry in engine.interception.entries:
         if callable(getattr(type(entry.module), "generate", None)):
-            vars(entry.module)["generate"] = _as_one_call(engine, entry.module.generate)  # type: ignore[arg-type]
+            vars(entry.module)["generate"] = as_one_call(engine, entry.module.generate, memory)  # type: ignore[arg-type]
         additions[id(entry.module)].allow_copies(engine)
     watch_optimizers()
     watch_wrappers()
@@ -117,18 +119,6 @@ def _uncompile(engine: Engine, additions: list[Additions]) -> None:
     engine.interception.remove()
     for added in additions:
         added.remove()
-
-
-def _as_one_call(engine: Engine, generate: Callable[..., Any]) -> Callable[..., Any]:
-    """Decoding changes a cache at every token, so it isn't traced. A rank that stops early helps the others finish."""
-
-    @functools.wraps(generate)
-    def run(*args: Any, **kwargs: Any) -> Any:
-        if engine.call_scope is not None:
-            return generate(*args, **kwargs)
-        return engine.enter(lambda call_scope, args, kwargs: generate(*args, **kwargs), args, kwargs, traces=False)
-
-    return run
 
 
 def _check_model(model: Any) -> None:

@@ -81,6 +81,7 @@ class Gatherer:
         self._arriving: dict[int, Launch] = {}
         self._next: dict[tuple[Kind, int | None], int] = {}
         self._last: int | None = None
+        self._kept = BUCKETS_KEPT
         self._scopes: list[Scope] = []
         self._holds: dict[tuple[int, int], _Hold] = {}
         self._lazy: dict[tuple[int, int], weakref.WeakValueDictionary[int, LazyWeight]] = defaultdict(
@@ -102,6 +103,12 @@ class Gatherer:
                 with torch_private.outside_transforms():
                     self._gathered[bucket] = self._gather(bucket)
             return self._gathered[bucket]
+
+    def keep_all(self) -> None:
+        """Gathers every bucket, and keeps them until `release`."""
+        self._kept = len(self.store.states)
+        for bucket in range(self._kept):
+            self.whole(bucket)
 
     def read(self, place: Place) -> torch.Tensor:
         """The whole buffer, for an op."""
@@ -175,7 +182,7 @@ class Gatherer:
         kind = Kind.GATHER_FOR_BACKWARD if torch_private.in_backward() else Kind.GATHER
         if kind is Kind.GATHER_FOR_BACKWARD:
             self._begin_backward()
-        self._drop(at_most=BUCKETS_KEPT - 1)
+        self._drop(at_most=self._kept - 1)
         launch = self._arriving.pop(bucket) if bucket in self._arriving else self.buckets.gather(bucket, kind)
         self._drop_arriving()
         self._next[kind, self._last], self._last = bucket, bucket
@@ -194,7 +201,7 @@ class Gatherer:
         """Drops all but what a forward that is still running holds."""
         self._holds = {key: hold for key, hold in self._holds.items() if hold.scope is not None}
         self._drop(at_most=0)
-        self._last = None
+        self._last, self._kept = None, BUCKETS_KEPT
         self._drop_arriving()
 
 
