@@ -39,7 +39,7 @@ def GatheredParameters(
         return
     parameters = [params] if isinstance(params, torch.Tensor) else list(params)
     # transformers passes a set, whose order differs between ranks.
-    parameters.sort(key=lambda parameter: getattr(parameter, "ds_id", math.inf))
+    parameters.sort(key=lambda p: p.zfx_number if hasattr(p, "zfx_number") else getattr(p, "ds_id", math.inf))
     source: Source = ALIKE if modifier_rank is None else modifier_rank
     uncompiled = _distinct(p for p in parameters if isinstance(p, Paged) and isinstance(p, torch.nn.Parameter))
     with (
@@ -184,7 +184,7 @@ def _share_first_ranks_weights(modules: dict[int, torch.nn.Module], history: int
     everywhere = sorted(set.intersection(*world.sync.exchange(set(parameters), doing)))
     shared = _distinct(parameters[key] for key in everywhere)
     for parameter in shared:
-        vars(parameter)["ds_id"] = next(_NUMBERS)
+        vars(parameter)["zfx_number"] = next(_NUMBERS)
     if world.size > 1:
         _take_values(shared, 0, world, doing)
 

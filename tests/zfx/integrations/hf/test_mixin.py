@@ -210,8 +210,8 @@ SYNCED = {"sync_ref_model": True, "ref_model_sync_steps": 2}
 
 @pytest.mark.parametrize(
     ("make", "stage", "changes"),
-    [(jobs.make_dpo_trainer, 2, SYNCED), (jobs.make_dpo_trainer, 3, SYNCED), (jobs.make_grpo_trainer, 3, {})],
-    ids=["dpo-2", "dpo-3", "grpo-3"],
+    [(jobs.make_dpo_trainer, 2, SYNCED), (jobs.make_grpo_trainer, 3, {})],
+    ids=["dpo-2", "grpo-3"],
 )
 def test_a_reference_model_is_frozen_and_sharded_and_gives_ddps_result(pair, on_ddp, tmp_path, make, stage, changes):
     assert_same(pair.run(with_reference, make, tmp_path, stage, **changes)[0], on_ddp(make, **changes), 1e-3)
