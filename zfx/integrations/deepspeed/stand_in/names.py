@@ -44,7 +44,7 @@ MODULES = {
         "accelerator.real_accelerator": _ACCELERATOR,
         "checkpoint.utils": _from(_OWN + "utilities", "clone_tensors_for_torch_save"),
         "comm": _COMM | _from(_LAYER + "entry", "init_distributed"),
-        "launcher.runner": _from(_OWN + "launcher", "DEEPSPEED_ENVIRONMENT_NAME main"),
+        "launcher.runner": _from("zfx.cli.as_deepspeed", "DEEPSPEED_ENVIRONMENT_NAME main"),
         "ops.adam": _from(_OWN + "optimizers", "FusedAdam DeepSpeedCPUAdam"),
         "runtime.activation_checkpointing.checkpointing": _from(
             _OWN + "activations", "checkpoint non_reentrant_checkpoint configure is_configured reset"
