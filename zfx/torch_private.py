@@ -170,7 +170,7 @@ def copy_shell(shell: torch.Tensor, base: torch.Tensor | None) -> Any:
         base = torch.Tensor._make_wrapper_subclass(type(shell), (), dtype=shell.dtype, device=shell.device)
         torch._C._set_throw_on_mutable_data_ptr(base)
     reshape_shell(copy, shell)
-    torch._functionalize_unsafe_set(copy, base)  # type: ignore[attr-defined]
+    torch._functionalize_unsafe_set(copy, base)
     return copy
 
 

@@ -135,7 +135,7 @@ class Fakes:
             result = (_grouped_mm if is_grouped else op)(*call[0], **call[1])
         return self._types_of(result), self._types_of(map_aggregate(written, example))
 
-    def _key(self, value: Any) -> Hashable:
+    def _key(self, value: Any) -> Any:
         cls = type(value)
         if cls is Fake:
             return self._made[id(value)][1]

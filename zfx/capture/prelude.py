@@ -78,7 +78,7 @@ def evaluate(steps: Sequence[_Step], inputs: Sequence[Any], held: Sequence[Any],
 
     with torch.no_grad(), torch_private.without_autocast():
         for function, args, kwargs in steps:
-            results.append(function(*map_aggregate(args, fill), **map_aggregate(kwargs, fill)))  # type: ignore[arg-type,misc]
+            results.append(function(*map_aggregate(args, fill), **map_aggregate(kwargs, fill)))
     return results[-1]
 
 
@@ -123,7 +123,7 @@ class Prelude:
         computed = [node for node in nodes if node not in slots]
         slots |= {node: _Slot(position) for position, node in enumerate(computed)}
         calls = [(_size if node.target is ops.size else node.target, node.args, node.kwargs) for node in computed]
-        steps = tuple(_Step(f, *map_arg(rest, slots.get)) for f, *rest in (*calls, (function, args, kwargs)))  # type: ignore[arg-type,misc]
+        steps = tuple(_Step(f, *map_arg(rest, slots.get)) for f, *rest in (*calls, (function, args, kwargs)))  # type: ignore[arg-type]
 
         # Checkpointing makes the same constants again.
         text = repr((steps, [t.tolist() for t in real if id(t) in self._constants and t.numel() <= MOST_OPS]))
