@@ -49,11 +49,11 @@ def is_fusable(node: Node) -> bool:
     return is_pointwise(node) or (hasattr(op, "tags") and op.overloadpacket.__name__ in FUSABLE)
 
 
-@declare(optional=True)
 def _is_float(node: Node) -> bool:
     return node.target is ops.size and any(map(torch_private.is_float_symbol, node.kwargs))
 
 
+@declare(optional=True)
 def fuse(graph: Graph, setting: Setting) -> Graph:
     aliases = Aliases(graph)
     _join_producers(graph, aliases)

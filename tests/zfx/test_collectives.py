@@ -16,6 +16,7 @@ from zfx.ir.pass_spec import Property, declare
 from zfx.ir.setting import Accumulation
 from zfx.ir.values import Form
 from zfx.ir.verify import VerificationError
+from zfx.pipeline import built_in_passes
 from zfx.testing import check
 
 aten = torch.ops.aten
@@ -165,3 +166,8 @@ def test_a_pass_that_runs_before_what_it_needs_is_refused():
     early.after = "simplify"
     with pytest.raises(OptionError, match="early needs a graph that is BUCKETED"):
         check(tanh_case(early))
+
+
+def test_every_built_in_pass_has_declared_itself():
+    setting = case_of(ranks=4, mesh=GRID, stage=3, fuse=True, offload_params="cpu").setting()
+    assert all(rewrite.spec.name == name for name, rewrite in built_in_passes(setting).items())

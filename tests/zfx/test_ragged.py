@@ -22,11 +22,6 @@ HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2}
 GAIN = 1.0
 
 
-@pytest.fixture(autouse=True)
-def unlimited_budget(monkeypatch):
-    monkeypatch.setattr(ledger, "FREE_CALLS", 1000)
-
-
 class Applies(nn.Linear):
     def __init__(self, function):
         super().__init__(4, 4)
@@ -272,6 +267,16 @@ def test_a_trace_waits_until_steps_have_paid_for_it(monkeypatch):
     for _ in range(2):
         model(torch.ones(12, 4)).backward()
     assert not opaque_regions(model)
+
+
+def test_a_model_under_a_memory_budget_never_waits_to_be_traced(monkeypatch):
+    for name, value in {"FREE_CALLS": 1, "SMALL_CHANGE": 0.0, "SAVED_SHARE": 0.0, "WAITING_SHARE": 0.0}.items():
+        monkeypatch.setattr(ledger, name, value)
+    model = zfx.compile(Blocks(), memory_budget="1GiB")
+    for step in range(4):
+        model.mode = "x" * (step + 1)
+        model(torch.ones(12, 4)).backward()
+    assert traces_made(model) == 4 and not opaque_regions(model)
 
 
 def test_a_module_that_changed_too_often_is_tried_again(monkeypatch):

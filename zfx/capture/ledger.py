@@ -26,6 +26,8 @@ class Ledger:
         self.causes: collections.Counter[tuple[str, str]] = collections.Counter()
         """How many traces each value and line has caused."""
         self.seconds = 0.0
+        self.saves_memory = False
+        """Whether the model may fit only when it is compiled, which is then worth any time."""
         self._calls = 0
         self._costs: dict[str, float] = {}
         """Of each module's last compile."""
@@ -41,7 +43,7 @@ class Ledger:
         self._since, self._share = now, SAVED_SHARE
 
     def affords(self, module: str) -> bool:
-        if self._calls <= FREE_CALLS or self._credit >= self._costs.get(module, 0.0):
+        if self.saves_memory or self._calls <= FREE_CALLS or self._credit >= self._costs.get(module, 0.0):
             return True
         self._share = WAITING_SHARE
         return False

@@ -30,6 +30,8 @@ from zfx.engine.structure import Structure
 from zfx.engine.ties import Ties, find_ties
 from zfx.engine.whole_gradients import WholeGradients
 from zfx.errors import OptionError
+from zfx.ir import ops
+from zfx.ir.graph import find
 from zfx.ir.layout import Layout
 from zfx.ir.setting import Setting, Strategy
 from zfx.ir.skeleton import skeleton
@@ -258,6 +260,8 @@ class Engine:
         strategy = self.budget.strategy_for(trace, sizes)
         if (owned, strategy) not in programs:
             programs[owned, strategy] = Compiled(trace, self.setting.but(owned=owned, strategy=strategy), self.store)
+            is_tiled = bool(find(programs[owned, strategy].forward.graph, ops.loop))
+            self.interception.ledger.saves_memory |= is_tiled or self.options.memory_budget is not None
         return programs[owned, strategy]
 
     def _owned_buckets(self, inside: Entry | None) -> frozenset[int] | None:
