@@ -159,7 +159,7 @@ class DeepSpeedCheckpoint:
 
     def _describe(self, key: str, kind: str, groups: list[dict[str, Any]]) -> dict[str, Any]:
         saved_groups, states = self._ranks[0][key]["param_groups"], self._ranks[0][key]["state"]
-        first = next(iter(states.values()), {})
+        first: dict[str, Any] = next(iter(states.values()), {})
         family = "SGD" if "nesterov" in saved_groups[0] else "Adam" if "betas" in saved_groups[0] else None
         if family is None or first.keys() - {"step", *_MOMENTS[family]}:
             raise CheckpointError(

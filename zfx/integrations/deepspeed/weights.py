@@ -11,7 +11,6 @@ from zfx.access.pages import release_pages
 from zfx.engine.compiled_model import engine_of
 from zfx.parameters import mirrors
 from zfx.parameters.full_tensor import gather_whole
-from zfx.parameters.sharded import Master
 
 
 def trained_state(model: torch.nn.Module, exclude_frozen: bool, **options: Any) -> dict[str, Any]:
@@ -46,7 +45,7 @@ def working_copies(item: Any, device: torch.device | str = "cpu", *, keeps: bool
 
 
 def _whole(tensor: Any) -> tuple[torch.Tensor, torch.dtype]:
-    if not isinstance(tensor, Master):
+    if not hasattr(tensor, "zfx_engine"):
         return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach(), tensor.dtype
     engine = engine_of(tensor)
     name = engine.weights.names[id(tensor)]

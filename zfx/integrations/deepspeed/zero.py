@@ -183,8 +183,8 @@ def _share_first_ranks_weights(modules: dict[int, torch.nn.Module], history: int
     # Ranks collect their garbage at different times.
     everywhere = sorted(set.intersection(*world.sync.exchange(set(parameters), doing)))
     shared = _distinct(parameters[key] for key in everywhere)
-    for parameter in shared:
-        vars(parameter)["zfx_number"] = next(_NUMBERS)
+    for weight in shared:
+        vars(weight)["zfx_number"] = next(_NUMBERS)
     if world.size > 1:
         _take_values(shared, 0, world, doing)
 

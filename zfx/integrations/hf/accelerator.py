@@ -97,6 +97,8 @@ class TrainerAccelerator(_Compiling):
 class ZeroAccelerator(_Compiling):
     """`ZeroAccelerator(zero_config=dict_or_path)` in place of `Accelerator()`. `prepare` compiles each model."""
 
+    gradient_accumulation_steps: int
+
     def __init__(self, *args: Any, zero_config: Source | None = None, **kwargs: Any) -> None:
         if zero_config is None:
             raise OptionError("ZeroAccelerator needs zero_config=, a DeepSpeed config as a dict or a path.")

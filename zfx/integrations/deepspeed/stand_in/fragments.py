@@ -18,9 +18,9 @@ from zfx.parameters.sharded import Master, distribute_like
 
 def _part(parameter: Any, what: str, *, together: bool) -> Any:
     """`what` is "weights", "gradient" or a key of the optimizer's state."""
-    master: Any = master_of(parameter)
-    if not isinstance(master, Master):
+    if not isinstance(master_of(parameter), Master):
         return None
+    master = master_of(parameter)
     engine = engine_of(master)
     if together:
         engine.world.sync.together(f"a safe_get or safe_set of {engine.weights.names[id(master)]}'s {what}")
