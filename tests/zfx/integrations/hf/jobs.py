@@ -130,7 +130,7 @@ def on_zfx(trainer_class, zero_config, *args, **keywords):
 
 def make_dpo_trainer(folder, zero_config, **changes):
     model, reference = make_model(), make_model(initializer_range=0.1).eval()
-    args = trl.DPOConfig(**arguments(folder, **changes))
+    args = trl.DPOConfig(**arguments(folder, gradient_checkpointing=False, **changes))
     data = {"train_dataset": prompts(20), "eval_dataset": prompts(4), "processing_class": make_tokenizer()}
     return on_zfx(trl.DPOTrainer, zero_config, model, reference, args, **data)
 
