@@ -1,8 +1,4 @@
-"""Loads and launches the CUDA kernels.
-
-This uses cuda-python's driver bindings, because cuda.core's `launch` can't pass a struct and leaves the choice of
-context to the calling thread.
-"""
+"""Loads and launches the CUDA kernels, through cuda-bindings."""
 
 import ctypes
 from collections.abc import Iterable

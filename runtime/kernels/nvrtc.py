@@ -1,12 +1,17 @@
-"""Compiles csrc/kernels.cu with NVRTC, which needs neither nvcc nor a GPU, and keeps the result on disk."""
+"""Compiles csrc/kernels.cu with NVRTC, which needs neither nvcc nor a GPU, and keeps the result on disk.
+
+It takes only NVRTC and cuda-bindings, on which torch's CUDA builds depend, so the kernels need no further package.
+"""
 
 import contextlib
+import hashlib
 import logging
 import os
 import re
+import tempfile
 import zlib
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NamedTuple
 
 from zfx import csrc
 from zfx.errors import OptionError
@@ -14,34 +19,52 @@ from zfx.runtime.kernels.interface import KernelError, Unavailable
 
 INSTALL = "install the extra: pip install 'zfx[cuda]'"
 USE_TORCH = "or set ZFX_KERNELS=torch to use torch's slower ops"
+OPTIONS = ("--std=c++17", "--fmad=false", "--ptxas-options=-v")
+
+
+class Build(NamedTuple):
+    cubin: bytes
+    ptx: str
+    log: str
+    """With ptxas's statistics."""
 
 
 def version() -> tuple[int, int]:
-    """NVRTC's version. Raises `Unavailable` if any part of the `cuda` extra is missing."""
+    """NVRTC's version. Raises `Unavailable` if it or its bindings are missing."""
     try:
-        import cuda.core.utils  # noqa: F401
         from cuda.bindings import nvrtc
 
         _, major, minor = nvrtc.nvrtcVersion()
     except (ImportError, RuntimeError, OSError) as error:  # the last two: the bindings are there, the library is not
-        raise Unavailable(f"cuda-python or NVRTC does not load ({str(error).strip()}); {INSTALL}") from None
+        raise Unavailable(f"cuda-bindings or NVRTC does not load ({str(error).strip()}); {INSTALL}") from None
     return major, minor
 
 
-def build(architecture: str, log: TextIO | None = None) -> tuple[bytes, Any]:
-    """The cubin for an architecture such as "sm_90", and its `Program`. `log` receives ptxas's statistics."""
-    source, options = _inputs(architecture)
-    from cuda.core import Program
+def build(architecture: str) -> Build:
+    """For an architecture such as "sm_90"."""
+    check_architecture(architecture)
+    major, minor = version()
+    from cuda.bindings import nvrtc
 
+    def output(size_of: Any, read: Any) -> bytes:
+        data = bytearray(size_of(program)[1])
+        read(program, data)
+        return bytes(data)
+
+    options = [*OPTIONS, f"--gpu-architecture={architecture}", f"--include-path={csrc.FOLDER}"]
+    _, program = nvrtc.nvrtcCreateProgram((csrc.FOLDER / "kernels.cu").read_bytes(), b"kernels.cu", 0, [], [])
     try:
-        program = Program(source, "c++", options)
-        return bytes(program.compile("cubin", logs=log).code), program
-    except Exception as error:  # cuda.core doesn't export the class of its errors
-        major, minor = version()
-        raise KernelError(
-            f"NVRTC {major}.{minor} could not compile the kernels for {architecture}. Install an NVRTC that supports "
-            f"this architecture, {USE_TORCH}. The log:\n{error}"
-        ) from None
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), list(map(os.fsencode, options)))
+        log = output(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).rstrip(b"\0").decode(errors="replace")
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            raise KernelError(
+                f"NVRTC {major}.{minor} could not compile the kernels for {architecture}. Install an NVRTC that "
+                f"supports this architecture, {USE_TORCH}. The log:\n{status.name}\n{log}"
+            )
+        ptx = output(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX).decode()
+        return Build(output(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), ptx, log)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
 
 
 def cache_folder() -> Path:
@@ -50,23 +73,19 @@ def cache_folder() -> Path:
 
 def cubin(architecture: str) -> bytes:
     """As `build`, through the disk cache. Entries appear atomically, so ranks may start at once."""
-    source, options = _inputs(architecture)
-    from cuda.core.utils import FileStreamProgramCache, make_program_cache_key
-
-    headers = csrc.digest(".h").encode()
-    key = make_program_cache_key(
-        code=source, code_type="c++", options=options, target_type="cubin", extra_digest=headers
-    )
-    with contextlib.suppress(OSError, KeyError), FileStreamProgramCache(cache_folder()) as cache:
-        entry = cache[key]
-        if entry[:-4] and entry == _sealed(
-            entry[:-4]
-        ):  # the driver takes no length, so it would read past a truncated image
+    check_architecture(architecture)
+    key = hashlib.sha256(repr((version(), OPTIONS, csrc.digest(".cu", ".h"))).encode()).hexdigest()
+    path = cache_folder() / f"{architecture}-{key}"
+    with contextlib.suppress(OSError):
+        entry = path.read_bytes()
+        if entry[:-4] and entry == _sealed(entry[:-4]):  # The driver would read past the end of a truncated image.
             return entry[:-4]
-    code, _ = build(architecture)
+    code = build(architecture).cubin
     try:
-        with FileStreamProgramCache(cache_folder()) as cache:
-            cache[key] = _sealed(code)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            Path(scratch, path.name).write_bytes(_sealed(code))
+            Path(scratch, path.name).replace(path)
     except OSError as error:
         logging.getLogger("zfx").warning(
             "Can't cache the CUDA kernels (%s), so each start compiles them. Set XDG_CACHE_HOME to a writable folder.",
@@ -82,14 +101,3 @@ def _sealed(code: bytes) -> bytes:
 def check_architecture(architecture: str) -> None:
     if not re.fullmatch(r"sm_\d{2,3}[af]?", architecture):
         raise OptionError(f"{architecture!r} is not a CUDA architecture; write it like sm_90")
-
-
-def _inputs(architecture: str) -> tuple[str, Any]:
-    check_architecture(architecture)
-    version()
-    from cuda.core import ProgramOptions
-
-    options = ProgramOptions(
-        name="kernels.cu", arch=architecture, std="c++17", fma=False, include_path=str(csrc.FOLDER), ptxas_options="-v"
-    )
-    return (csrc.FOLDER / "kernels.cu").read_text(), options

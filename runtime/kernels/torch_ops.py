@@ -1,6 +1,8 @@
 """The kernels as ordinary torch operations: any device and dtype, several passes over memory, no wait for the host."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -12,6 +14,40 @@ from zfx.runtime.kernels.table import Table
 # Rows are taken in pieces, which bounds the temporaries. On a CPU they then stay in cache.
 CPU_PIECE = 1 << 16
 DEVICE_PIECE = 1 << 22
+
+
+@dataclass
+class _Run:
+    """Rows of one length at even distances, such as the ranks' parts of a parameter. One op covers them all."""
+
+    length: int
+    source: int
+    target: int
+    count: int = 1
+    source_step: int = 0
+    target_step: int = 0
+
+    def extend(self, length: int, source: int, target: int) -> bool:
+        steps = (self.source_step, self.target_step) if self.count > 1 else (source - self.source, target - self.target)
+        expected = (self.length, self.source + self.count * steps[0], self.target + self.count * steps[1])
+        if (length, source, target) != expected or min(steps) < 0:
+            return False
+        self.count, (self.source_step, self.target_step) = self.count + 1, steps
+        return True
+
+    def read(self, tensor: Tensor) -> Tensor:
+        return tensor[self.source :].as_strided((self.count, self.length), (self.source_step, 1))
+
+    def written(self, tensor: Tensor) -> Tensor:
+        return tensor[self.target :].as_strided((self.count, self.length), (self.target_step, 1))
+
+
+def _runs_of(rows: Iterable[list[int]], limit: int) -> list[_Run]:
+    runs: list[_Run] = []
+    for row in rows:
+        if not (runs and (runs[-1].count + 1) * row[0] <= limit and runs[-1].extend(*row)):
+            runs.append(_Run(*row))
+    return runs
 
 
 class TorchKernels(Kernels):
@@ -28,6 +64,15 @@ class TorchKernels(Kernels):
                 [slice(offset, offset + length) for offset in offsets]
                 for length, *offsets in table.split(self._piece).tolist()
             ]
+        return table.forms[key]
+
+    def _runs(self, table: Table) -> list[_Run]:
+        """A parameter's parts are neighbours in the source when packing, and in the target when unpacking."""
+        key = ("runs", self._piece)
+        if key not in table.forms:
+            rows = table.split(self._piece).tolist()
+            orders = (sorted(rows, key=operator.itemgetter(column)) for column in (1, 2))
+            table.forms[key] = min((_runs_of(order, self._piece) for order in orders), key=len)
         return table.forms[key]
 
     def _combine(
@@ -48,19 +93,19 @@ class TorchKernels(Kernels):
             dtype = torch.promote_types(dtype, torch.float32)
         factor = scale if scale_by is None else scale_by.data.reshape(()).to(dtype) * scale
         total = torch.zeros((), dtype=torch.float64, device=self.device) if norm is not None else None
-        for read, written in self._pieces(table):
-            value = source[read]
+        for run in self._runs(table):
+            value, stored = run.read(source), run.written(target)
             if scaled or add or parts is not None:
                 value = value.to(dtype, copy=True)
-                for part in () if parts is None else parts.data[:, written]:
-                    value += part
+                for part in () if parts is None else parts.data:
+                    value += run.written(part)
                 if scaled:
                     value *= factor
                 if add:
-                    value += target[written]
-            target[written].copy_(value)
+                    value += stored
+            stored.copy_(value)
             if total is not None:
-                total += _sum_of_squares(target[written])
+                total += _sum_of_squares(stored)
         if norm is not None and total is not None:
             norm.data.copy_(total)
 

@@ -1,6 +1,5 @@
 """The CUDA kernels as NVRTC builds them, with no GPU."""
 
-import io
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,18 +11,15 @@ from zfx.runtime.kernels import KernelError, driver, nvrtc
 from zfx.runtime.kernels.compiled import LAYOUTS, WORK
 from zfx.runtime.kernels.cuda import KERNEL_NAMES
 
-bindings = pytest.importorskip("cuda.bindings.nvrtc")
+pytest.importorskip("cuda.bindings.nvrtc")
 
 
 @pytest.fixture(scope="module", params=["sm_80", "sm_90", "sm_100"])
 def built(request):
     """The log, and each kernel's PTX."""
-    log = io.StringIO()
-    _, program = nvrtc.build(request.param, log)
-    ptx = bytes(bindings.nvrtcGetPTXSize(program.handle)[1])
-    bindings.nvrtcGetPTX(program.handle, ptx)
-    assert f".target {request.param}" in ptx.decode()
-    return log.getvalue(), {entry.partition("(")[0]: entry for entry in ptx.decode().split(".entry ")[1:]}
+    _, ptx, log = nvrtc.build(request.param)
+    assert f".target {request.param}" in ptx
+    return log, {entry.partition("(")[0]: entry for entry in ptx.split(".entry ")[1:]}
 
 
 def test_no_kernel_spills_or_warns(built):

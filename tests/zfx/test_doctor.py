@@ -27,14 +27,14 @@ def test_a_wrong_kernel_fails(kernels, method, name, monkeypatch, capsys):
 
 
 def test_compiles_what_it_can_and_fails_on_the_rest(capsys):
-    pytest.importorskip("cuda.core")
+    pytest.importorskip("cuda.bindings")
     assert main(["doctor", "--compile-for", "sm_20, sm_86"]) == 1
     lines = {line.split()[0]: line for line in capsys.readouterr().out.splitlines() if line.strip()}
     assert "FAILED" in lines["sm_20"] and "kernels compiled" in lines["sm_86"]
 
 
 def test_compiling_needs_the_extra(monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules, "cuda.core.utils", None)
+    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
     assert main(["doctor", "--compile-for", "sm_90"]) == 1
     assert "zfx[cuda]" in capsys.readouterr().out.splitlines()[-1]
 

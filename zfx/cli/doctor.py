@@ -63,7 +63,7 @@ def _report(label: str, check: Callable[..., str], subject: object) -> bool:
 
 
 def _compile(architecture: str) -> str:
-    code, _ = nvrtc.build(architecture)
+    code = nvrtc.build(architecture).cubin
     if missing := [name for name in KERNEL_NAMES if name.encode() not in code]:
         raise KernelError(f"the compiled code lacks {', '.join(missing)}; reinstall zfx")
     return f"{len(KERNEL_NAMES)} kernels compiled"
