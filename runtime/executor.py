@@ -23,6 +23,7 @@ from zfx.runtime.comm.rank_sync import digest
 from zfx.runtime.comm.requests import Kind, Request, slots_digest
 from zfx.runtime.device.cpu_ops import CPU_OPS
 from zfx.runtime.fusion import run_segment
+from zfx.runtime.kernels.rows import add_rows
 from zfx.runtime.loops import bodies_on
 from zfx.runtime.memory.buffers import Buffer
 from zfx.runtime.model_store import ModelStore
@@ -196,7 +197,7 @@ class Program:
         store, device = self.store, self.store.device.torch_device
         self._take_memory()
         names: dict[str, Any] = self.code.constants | {str(name): each for name, each in store.device.streams.items()}
-        names |= {"await_weights": store.await_weights, "fused": run_segment}
+        names |= {"await_weights": store.await_weights, "fused": run_segment, "add_rows": add_rows}
         names |= {"zeros": lambda shape, dtype: torch.zeros(shape, dtype=dtype, device=device)}
         names |= {"random_state": random_state, "replay": replay} | bodies_on(device)
         for name, node in self.code.views.items():

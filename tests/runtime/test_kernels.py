@@ -12,6 +12,7 @@ from zfx import csrc
 from zfx.errors import OptionError
 from zfx.runtime import kernels as package
 from zfx.runtime.kernels import AdamRule, Table, cpu, kernels_for
+from zfx.runtime.kernels.rows import add_rows
 from zfx.runtime.kernels.torch_ops import TorchKernels
 
 CPU = torch.device("cpu")
@@ -54,7 +55,7 @@ def test_a_library_built_from_other_sources_is_not_run(nothing_loaded, monkeypat
 
 
 def test_without_the_cuda_extra_torch_ops_stand_in_and_say_so_once(nothing_loaded, monkeypatch, caplog):
-    monkeypatch.setitem(sys.modules, "cuda.core.utils", None)
+    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     assert [package._load(torch.device("cuda", 0)).name for _ in range(2)] == ["torch ops"] * 2
     assert caplog.text.count("zfx[cuda]") == 1
@@ -145,3 +146,31 @@ def test_update_refuses_what_it_would_misread(name, bad):
     kernels_for(CPU).update(AdamRule(), table, **good)
     with pytest.raises(OptionError, match=name.removesuffix("s")):
         kernels_for(CPU).update(AdamRule(), table, **{**good, name: bad})
+
+
+@pytest.mark.parametrize("ways", [3, 64])
+def test_torchs_ops_pack_a_parameter_for_all_ranks_at_once(ways):
+    """Two equal parameters, one whose last part is short, and a scalar that every rank gets."""
+    parts = [(4, 0, 0, 4), (4, 4 * ways, 4, 4), (5, 8 * ways, 8, 5), (1, 13 * ways, 13, 0)]
+    rows = [
+        (length - 2 * (length == 5 and rank == ways - 1), start + rank * step, offset + rank * 16)
+        for rank in range(ways)
+        for length, start, offset, step in parts
+    ]
+    whole, packed, expected = torch.arange(14.0 * ways), torch.zeros(16 * ways), torch.zeros(16 * ways)
+    for length, source, target in rows:
+        expected[target : target + length] = whole[source : source + length]
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        TorchKernels(CPU).combine(Table(rows), whole, packed)
+    assert torch.equal(packed, expected)
+    assert sum(event.name == "aten::copy_" for event in profile.events()) == 5
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_a_frequent_rows_gradient_is_rounded_once(dtype):
+    torch.manual_seed(0)
+    rows = (torch.rand(8, 512) ** 8 * 50).long().t()
+    values, table = torch.rand(512, 8, 4).to(dtype), torch.rand(60, 4).to(dtype)
+    expected = table.double().index_put([rows], values.double(), accumulate=True)
+    add_rows(table, values, rows)
+    torch.testing.assert_close(table.double(), expected, atol=0, rtol=max(torch.finfo(dtype).eps, 1e-5))

@@ -170,8 +170,7 @@ class _Writer:
                 self.lines.append(f"v_{node.name}.copy_({self.text(args[0])})")
         elif node.target is ops.pack_rows:
             self.code.views[f"v_{node.name}"] = node
-            added = f"{self.text(args[0])}.to(v_{node.name}.dtype)"
-            self.lines.append(f"v_{node.name}.index_put_([{self.text(args[3])}], {added}, True)")
+            self.lines.append(f"add_rows(v_{node.name}, {self.text(args[0])}, {self.text(args[3])})")
         elif node.target is ops.results:
             self.lines.append(f"results = {self.text(args[0])}, {self.text(saved_values(self.graph))}")
         elif node.target in (ops.gradient, ops.input_gradient, ops.output_gradient):
