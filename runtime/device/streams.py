@@ -10,7 +10,7 @@ import queue
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -57,6 +57,9 @@ class HostEvent:
 
     def synchronize(self) -> None:
         interrupts.wait_for(self._pending)
+
+    def query(self) -> bool:
+        return not self._pending.locked()
 
 
 class CallerStream:
@@ -136,15 +139,69 @@ class CudaStream:
             work()
 
     def record(self) -> Event:
-        # A thread that waits for it then sleeps, and leaves its core to the update on the host.
-        return self._stream().record_event(torch.cuda.Event(blocking=True))
+        return self._stream().record_event(_new_event())
 
     def wait(self, event: Event | None) -> None:
         if isinstance(event, torch.cuda.Event):
             self._stream().wait_event(event)
+        elif isinstance(event, LateEvent):
+            self.wait(event.recorded)
+            self.wait(event.on_device)
         elif event is not None:
             event.synchronize()
             self._failure.check()
+
+
+def _new_event() -> "torch.cuda.Event":
+    """A thread that waits for it sleeps, and leaves its core to the update on the host."""
+    return torch.cuda.Event(blocking=True)
+
+
+class LateEvent(NamedTuple):
+    """A CUDA event that a thread has yet to record."""
+
+    recorded: HostEvent | None
+    on_device: "torch.cuda.Event"
+
+    def synchronize(self) -> None:
+        if self.recorded is not None:
+            self.recorded.synchronize()
+        self.on_device.synchronize()
+
+
+class CopyStream:
+    """A CUDA stream whose copies may have to wait for the host's or the disk's thread.
+
+    Only a thread can wait for a thread. If the caller did, the GPU would run out of matmuls meanwhile. So from such a
+    wait until it has caught up, a thread of this stream's own issues the work.
+    """
+
+    def __init__(self, own: "torch.cuda.Stream", name: str, failure: Failure) -> None:
+        self._own, self._direct = own, CudaStream(own.device, own, failure)
+        self._issuer = ThreadStream(name, failure, own.device)
+        self._backlog: HostEvent | None = None
+
+    def _is_behind(self) -> bool:
+        return self._backlog is not None and not self._backlog.query()
+
+    def _issue(self, call: Callable[[Any], object], argument: Any, may_block: bool = False) -> None:
+        if may_block or self._is_behind():
+            self._issuer.submit(functools.partial(call, argument))
+            self._backlog = self._issuer.record()
+        else:
+            call(argument)
+
+    def submit(self, work: Work) -> None:
+        self._issue(self._direct.submit, work)
+
+    def record(self) -> Event:
+        event = _new_event()
+        self._issue(self._own.record_event, event)
+        return LateEvent(self._backlog, event) if self._is_behind() else event
+
+    def wait(self, event: Event | None) -> None:
+        if event is not None:
+            self._issue(self._direct.wait, event, may_block=not isinstance(event, torch.cuda.Event))
 
 
 class Device:
@@ -156,6 +213,8 @@ class Device:
 
     def _new_stream(self, name: StreamName) -> Stream:
         device = self.torch_device
+        if device.type == "cuda" and name in (StreamName.TO_DEVICE, StreamName.TO_HOST):
+            return CopyStream(torch.cuda.Stream(device, priority=-1), name, self.failure)
         if device.type == "cuda" and name not in (StreamName.HOST, StreamName.READ, StreamName.WRITE):
             # Communication kernels are short, and hold up other ranks while they queue.
             own = None if name is StreamName.COMPUTE else torch.cuda.Stream(device, priority=-1)
