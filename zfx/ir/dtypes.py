@@ -4,13 +4,18 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.fx.node import map_aggregate
 
 LOW = (torch.bfloat16, torch.float16)
 MATMULS = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot", "vdot", "convolution", "convolution_backward"}
 MATMUL_FUNCTIONS = MATMULS | {"linear", "matmul", "rmatmul", "einsum"}
 MATMUL_FUNCTIONS |= {f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)}
+# On CUDA an RNN's cell ends in one kernel, which takes the state in the dtype of the matmuls' results.
+CELLS = {"_thnn_fused_lstm_cell", "_thnn_fused_lstm_cell_backward_impl", "_thnn_fused_gru_cell"}
+MATMUL_FUNCTIONS |= {"lstm_cell", "gru_cell"}
 PRODUCTS, PRODUCT_FUNCTIONS = MATMULS, MATMUL_FUNCTIONS  # their released names
 NORMS = {"native_batch_norm", "native_layer_norm", "native_group_norm", "_fused_rms_norm", "_prelu_kernel"}
+NORMS |= {"cudnn_batch_norm", "miopen_batch_norm"}
 NORMS |= {f"{name}_backward" for name in NORMS}
 
 
@@ -18,19 +23,21 @@ Convert = Callable[[torch.Tensor, torch.dtype], torch.Tensor]
 
 
 def _low_beside_fp32(args: tuple) -> torch.dtype | None:
-    dtypes = {arg.dtype for arg in args if isinstance(arg, torch.Tensor)}
+    flat = (item for arg in args for item in (arg if isinstance(arg, tuple | list) else (arg,)))
+    dtypes = {arg.dtype for arg in flat if isinstance(arg, torch.Tensor)}
     return next((dtype for dtype in LOW if dtype in dtypes), None) if torch.float32 in dtypes else None
 
 
 def lower_operands(args: tuple, convert: Convert) -> tuple:
-    low = _low_beside_fp32(args)
-    return tuple(convert(arg, low) if low and getattr(arg, "dtype", None) is torch.float32 else arg for arg in args)
+    if (low := _low_beside_fp32(args)) is None:
+        return args
+    return map_aggregate(args, lambda arg: convert(arg, low) if getattr(arg, "dtype", None) is torch.float32 else arg)
 
 
 def reconcile(op: Any, args: tuple, convert: Convert) -> tuple:
     """Matmuls run in the 16-bit type. Norms raise their weights to fp32, and leave statistics alone."""
     name = op.overloadpacket.__name__
-    if name in MATMULS:
+    if name in MATMULS or name in CELLS:
         return lower_operands(args, convert)
     low = _low_beside_fp32(args) if name in NORMS else None
     if low is None:
