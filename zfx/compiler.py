@@ -86,7 +86,10 @@ def compile(
     world.set_timeout(options.timeout)
     on_meta = {name for name, tensor in (*model.named_parameters(), *model.named_buffers()) if tensor.is_meta}
     additions = {id(module): Additions(module) for module in model.modules()}
-    engine = Engine(model, initial_setting(setting, world), world, with_replicas(device_mesh, layout.replicas, world))
+    device_mesh = with_replicas(device_mesh, layout.replicas, world)
+    if device_mesh is not None and (options.offload_optimizer or options.offload_params or options.memory_budget):
+        device_mesh = world.with_host_collectives(device_mesh)  # for clip_grad_norm_ and the like
+    engine = Engine(model, initial_setting(setting, world), world, device_mesh)
     engine.check = Check(interval, world) if interval else None
     access.install(engine, on_meta)
     vars(model)["no_sync"] = engine.no_sync

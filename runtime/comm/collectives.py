@@ -4,6 +4,7 @@ NCCL runs its own collectives on rank-major buffers. gloo's reduce-scatter sends
 all-gather copies twice, so there the ranks exchange rows directly, from and into place, and add in fp32.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -34,6 +35,7 @@ class Channel:
         self.peers = [(self.rank + step) % self.size for step in range(1, self.size)]
         self.kernels = kernels_for(world.device.torch_device)
         self._scratch: torch.Tensor | None = None
+        self.admit = functools.partial(world.admit, group)
 
     def submit(self, doing: str, work: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         def run() -> None:
@@ -64,6 +66,7 @@ class Channel:
 
     def sum(self, tensor: torch.Tensor) -> None:
         if self.size > 1:
+            self.admit("all_reduce", tensor.dtype, tensor.numel())
             dist.all_reduce(tensor, group=self.group)
 
     def all_reduce(self, partial: Buffer, target: Buffer, tables: Tables, **how: Any) -> None:
@@ -99,6 +102,7 @@ class Channel:
     def _gather_rank_major(self, shards: torch.Tensor) -> None:
         if self.native:
             raw = shards.view(torch.uint8)  # NCCL lacks some dtypes that frozen weights may have.
+            self.admit("all_gather", raw.numel())
             ALL_GATHER(raw.view(-1), raw[self.rank], group=self.group)
         else:
             own = shards[self.rank]
@@ -135,6 +139,7 @@ class Channel:
         if self.size == 1:
             others = None
         elif self.native:
+            self.admit("reduce_scatter", packed.dtype, packed.numel())
             REDUCE_SCATTER(shards[self.rank], packed, group=self.group)
             others = None
         else:
@@ -162,14 +167,13 @@ class Exchange:
 
     def run(self) -> None:
         channel, sent, result = self._channel, self._sent, self.result
-        if (
-            channel.size == 1
-            or self._op == "all_reduce"
-            or (self._op == "send_receive" and not self._shift % channel.size)
-        ):
+        stays = channel.size == 1 or (self._op == "send_receive" and not self._shift % channel.size)
+        if not stays:  # Sizes may vary from step to step, so those of one magnitude count as one.
+            channel.admit(self._op, sent.dtype, sent.numel().bit_length(), self._shift)
+        if stays:
             result.copy_(sent)
-            if self._op == "all_reduce":
-                channel.sum(result)
+        elif self._op == "all_reduce":
+            dist.all_reduce(result.copy_(sent), group=channel.group)
         elif self._op == "send_receive":
             ends = ((dist.isend, sent, self._shift), (dist.irecv, result, -self._shift))
             peers = [

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -16,10 +16,14 @@ from zfx.errors import OptionError, ZfxError
 from zfx.ir.mesh import REPLICATE, SHARD, Axes, Mesh
 from zfx.ir.values import StreamName
 from zfx.runtime import interrupts
+from zfx.runtime.comm import network
+from zfx.runtime.comm.launch_order import ORDERED_BY_NCCL, launch_order
 from zfx.runtime.comm.rank_sync import RankSync, lost_contact
 from zfx.runtime.device.streams import Device
 
 GATHER, REDUCE = StreamName.GATHER, StreamName.REDUCE
+BOTH_BACKENDS = "cpu:gloo,cuda:nccl"
+SECONDS_TO_CONNECT = 60.0
 _WORLDS: "weakref.WeakKeyDictionary[Any, dict[torch.device, World]]" = weakref.WeakKeyDictionary()
 _SUBGROUPS: "weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], Any]]" = weakref.WeakKeyDictionary()
 
@@ -30,20 +34,32 @@ class World:
         self.rank: int = 0 if group is None else group.rank()
         self.size: int = 1 if group is None else group.size()
         self.native = device.type == "cuda"
+        self._order = launch_order(device) if self.native and self.size > 1 else None
         self._ranks: list[int] = [0] if group is None else dist.get_process_group_ranks(group)
         self._is_everyone = group is dist.group.WORLD
         self._groups: dict[tuple[StreamName, tuple[int, ...]], Any] = {}
+        self._gloo_groups: list[Any] = []
         everyone = range(self.size)
-        self.sync = RankSync(self._new_group(everyone, "gloo"))
+        if group is not None and "gloo" not in dist.get_backend_config(group):
+            network.choose_interface(dist.get_world_size())
         # Groups of their own let gathers overlap reductions, and keep both apart from the user's collectives.
         self.gather_group, self.reduce_group = (self._group(stream, everyone) for stream in (GATHER, REDUCE))
+        # All ranks have just met, so a long wait now means that gloo can't get through.
+        patience = timedelta(seconds=SECONDS_TO_CONNECT + self.size / 8)
+        with network.connecting():
+            self.sync = RankSync(self._new_group(everyone, "gloo", patience))
+        self._gloo_groups = self.sync.gloo_groups = [self.sync.group, *self._gloo_groups]
+        self.set_timeout(self.sync.timeout.total_seconds())
+        self._host_meshes: dict[DeviceMesh, DeviceMesh] = {}
 
-    def _new_group(self, members: Sequence[int], backend: str) -> Any:
+    def _new_group(self, members: Sequence[int], backend: str, timeout: timedelta | None = None) -> Any:
         if len(members) == 1:
             return None
-        is_local = len(members) < self.size or not self._is_everyone
         return dist.new_group(
-            [self._ranks[rank] for rank in members], backend=backend, use_local_synchronization=is_local
+            [self._ranks[rank] for rank in members],
+            timeout,
+            backend=backend,
+            use_local_synchronization=self._is_local(members),
         )
 
     def _group(self, stream: StreamName, members: Sequence[int]) -> Any:
@@ -51,13 +67,17 @@ class World:
         if key not in self._groups:
             group = self._groups[key] = self._new_group(members, "nccl" if self.native else "gloo")
             if group is not None and self.native:
-                # NCCL connects at a group's first use. That allocates, and must not meet another group's kernels.
-                torch.cuda.synchronize(self.device.torch_device)
+                self.admit(group, "the first use, which makes the communicator")
                 dist.all_reduce(torch.zeros(1, device=self.device.torch_device), group=group)
                 torch.cuda.synchronize(self.device.torch_device)
             elif group is not None:
-                self.sync.gloo_groups.append(group)
+                self._gloo_groups.append(group)
         return self._groups[key]
+
+    def admit(self, group: Any, *kind: Hashable) -> None:
+        """Comes before each collective on the device. `kind` is what NCCL chooses its algorithm by."""
+        if self._order is not None:
+            self._order.admit(group, kind)
 
     def groups(self, mesh: Mesh) -> dict[tuple[StreamName, Axes], Any]:
         """This rank's group for each stream and set of axes. All ranks call it."""
@@ -72,6 +92,26 @@ class World:
         first = self.rank - self.rank % ways
         return self._group(GATHER, range(first, first + ways))
 
+    def with_host_collectives(self, mesh: DeviceMesh) -> DeviceMesh:
+        """The same ranks, in groups that also take tensors in host memory. All ranks call it."""
+        if not self.native or all("gloo" in dist.get_backend_config(group) for group in mesh.get_all_groups()):
+            return mesh
+        if mesh not in self._host_meshes:
+            lines = map(dist.get_process_group_ranks, mesh.get_all_groups())
+            groups: list[Any] = [
+                dist.new_group(ranks, backend=BOTH_BACKENDS, use_local_synchronization=self._is_local(ranks))
+                for ranks in lines
+            ]
+            if mesh.ndim == 1:
+                _WORLDS[groups[0]] = {self.device.torch_device: self}
+            # DTensor's caches tell meshes of the same ranks apart by their names alone.
+            names = mesh.mesh_dim_names or ("offloaded",)
+            self._host_meshes[mesh] = DeviceMesh.from_group(groups, mesh.device_type, mesh.mesh, mesh_dim_names=names)
+        return self._host_meshes[mesh]
+
+    def _is_local(self, members: Sequence[int]) -> bool:
+        return len(members) < self.size or not self._is_everyone
+
     def set_timeout(self, seconds: float) -> None:
         self.sync.timeout = timedelta(seconds=seconds)
         for group in (self.sync.group, *self._groups.values()):
@@ -82,6 +122,7 @@ class World:
         """Overwrites a contiguous device tensor with one rank's. The gather stream must be idle."""
         if self.size > 1 and tensor.numel():
             try:
+                self.admit(self.gather_group, "broadcast")
                 dist.broadcast(tensor.view(-1).view(torch.uint8), group=self.gather_group, group_src=source)
             except RuntimeError as error:
                 raise lost_contact(doing, error) from error
@@ -121,7 +162,11 @@ def start_process_group() -> None:
     if not dist.is_initialized() and {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
         if torch.cuda.is_available():
             torch.cuda.set_device(_local_device(None))
-        dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
+            os.environ.setdefault(ORDERED_BY_NCCL, "1")  # NCCL reads it once, so later would be too late.
+        if os.environ["MASTER_ADDR"] not in ("localhost", "127.0.0.1", "::1"):
+            network.choose_interface(int(os.environ["WORLD_SIZE"]))
+        with network.connecting():
+            dist.init_process_group(BOTH_BACKENDS if torch.cuda.is_available() else "gloo")
 
 
 @functools.cache
