@@ -18,6 +18,7 @@ from zfx.lowering.schedule import Instruction, fused_cast, stream_of
 from zfx.runtime.comm.collectives import Exchange
 from zfx.runtime.kernels import kernels_for
 from zfx.runtime.memory.buffers import Buffer, transfer
+from zfx.runtime.memory.moves import Move
 from zfx.runtime.model_store import ModelStore
 from zfx.runtime.optimizer_step import Step
 
@@ -54,9 +55,13 @@ class Operations:
     def bind(self) -> Issue:
         if self.node.target in ops.COLLECTIVES and bucket_of(self.node) is None:
             return lambda exchange: self.communicate(exchange.run)
+        if self.node.target in ops.TRANSFERS and bucket_of(self.node) is None:
+            return lambda move: self.stream.submit(move.run)
         return getattr(self, op_name(self.node))(*self.node.args)
 
-    def begin_exchange(self, tensor: torch.Tensor) -> Exchange:
+    def begin_exchange(self, tensor: torch.Tensor) -> Exchange | Move:
+        if self.node.target in ops.TRANSFERS:
+            return Move(tensor, self.store.device.torch_device, to_host=self.node.target is ops.offload)
         return Exchange(self.channel, op_name(self.node), tensor, *operands(self.node)[1:])
 
     def _combine(self, source: Buffer, target: Buffer, **how: Any) -> None:

@@ -61,6 +61,7 @@ class Options:
     loss_scale: LossScale = field(default_factory=LossScale)
     timeout: float = 1800.0
     """Seconds that a rank waits for the others."""
+    offload_activations: str | None = None
     mesh: MeshShape | None = None
     reduce_dtype: str | None = None
     """In which gradients travel and are summed. By default, the dtype in which backward made them."""
@@ -73,6 +74,7 @@ class Options:
         _require_choice("grad_dtype", self.grad_dtype, (*DTYPES, None))
         _require_choice("reduce_dtype", self.reduce_dtype, (*DTYPES, None))
         _require_choice("fuse", self.fuse, (False, True))
+        _require_choice("offload_activations", self.offload_activations, ("cpu", None))
         for name in ("offload_optimizer", "offload_params"):
             _require_choice(name, getattr(self, name), ("cpu", "nvme", None))
         for name in ("bucket_size", "staging_size", "timeout", "memory_budget", "predivide"):

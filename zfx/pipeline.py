@@ -19,10 +19,13 @@ from zfx.passes.compute.prune import prune
 from zfx.passes.compute.scatter_rows import scatter_rows
 from zfx.passes.compute.simplify import simplify
 from zfx.passes.memory.offload import offload
+from zfx.passes.memory.offload_activations import offload_activations
 from zfx.passes.memory.recompute import recompute
 from zfx.passes.memory.recompute_elementwise import recompute_elementwise
 from zfx.passes.memory.rematerialize import rematerialize
+from zfx.passes.memory.tile import tile
 from zfx.passes.memory.tile_head import tile_head
+from zfx.passes.memory.undo_checkpoints import undo_checkpoints
 from zfx.passes.overlap.late_waits import late_waits
 from zfx.passes.overlap.prefetch import prefetch
 from zfx.passes.parallel.hybrid import hybrid
@@ -42,6 +45,7 @@ def built_in_passes(setting: Setting) -> dict[str, Pass]:
     offloads = bool(strategy.offloaded_optimizer or strategy.offloaded_weights)
     table: list[tuple[Pass, bool]] = [
         (simplify, True),
+        (undo_checkpoints, strategy.undoes_checkpoints),
         (decompose, setting.options.fuse),
         (tile_head, True),
         (cross_entropy, setting.options.fuse),
@@ -49,6 +53,7 @@ def built_in_passes(setting: Setting) -> dict[str, Pass]:
         (recompute, strategy.recompute > 0),
         (recompute_elementwise, setting.options.fuse),
         (prune, True),
+        (tile, True),
         (bucket, True),
         (scatter_rows, True),
         (precision, True),
@@ -63,6 +68,7 @@ def built_in_passes(setting: Setting) -> dict[str, Pass]:
         (late_waits, True),
         (fuse, setting.options.fuse),
         (fuse_loops, setting.options.fuse),
+        (offload_activations, bool(strategy.offloaded_activations)),
     ]
     return {rewrite.__name__: rewrite for rewrite, applies in table if applies}
 

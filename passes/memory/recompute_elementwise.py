@@ -1,7 +1,6 @@
 """Once fused, elementwise ops cost next to nothing. So forward saves the fewest bytes from which backward can repeat
 them, which is a minimum cut."""
 
-import networkx
 import torch
 from torch.fx import Graph, Node
 
@@ -11,6 +10,7 @@ from zfx.ir.graph import find, info, operands, phase_of, tensors_in, value_of
 from zfx.ir.pass_spec import Property, declare
 from zfx.ir.setting import Setting
 from zfx.ir.values import Phase
+from zfx.passes.memory.min_cut import repeated_at_least_cost
 from zfx.passes.memory.rematerialize import is_free, repeat_in_backward, weight_derived
 
 aten = torch.ops.aten
@@ -37,23 +37,15 @@ def recompute_elementwise(graph: Graph, setting: Setting) -> Graph:
         reads_ours = not_ours.isdisjoint(map(aliases.root, node.all_input_nodes))
         return node in free or (reads_ours and is_pure(node) and aliases.is_stable(node))
 
-    network: networkx.DiGraph = networkx.DiGraph()
-    network.add_nodes_from(("forward", "backward"))
-    relevant = set(saved)
-    for node in reversed(forward):
-        if node not in relevant:
-            continue
-        made, kept = (node.name, "made"), (node.name, "kept")
-        nbytes = sum(value.nbytes for value in tensors_in(info(node).result))
-        # An edge without a capacity can't be cut.
-        network.add_edge(made, kept, **({} if node in free else {"capacity": nbytes}))
-        if node in saved:
-            network.add_edge(kept, "backward")
-        if is_cheap(node):
-            relevant.update(node.all_input_nodes)
-            network.add_edges_from(((source.name, "kept"), made) for source in node.all_input_nodes)
-        else:
-            network.add_edge("forward", made)
-    flow = networkx.algorithms.flow.boykov_kolmogorov
-    _, (_, repeated) = networkx.minimum_cut(network, "forward", "backward", flow_func=flow)
-    return repeat_in_backward(graph, lambda node: node in free or (node.name, "made") in repeated)
+    place = {node: index for index, node in enumerate(forward)}
+    facts = tuple(
+        (
+            None if node in free else sum(value.nbytes for value in tensors_in(info(node).result)),
+            0 if is_cheap(node) else None,
+            node in saved,
+            tuple(map(place.__getitem__, node.all_input_nodes)),
+        )
+        for node in forward
+    )
+    repeated = repeated_at_least_cost(facts)
+    return repeat_in_backward(graph, lambda node: node in free or place.get(node) in repeated)

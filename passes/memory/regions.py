@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property
 from typing import Any
@@ -53,6 +54,26 @@ class Survey:
     @cached_property
     def _last_writes(self) -> dict[Node, Node]:
         return {self.aliases.root(target): node for node in self.nodes for target in written_by(node)}
+
+    @cached_property
+    def _shared_writes(self) -> set[Node]:
+        targets = (target for node in self.nodes for target in written_by(node))
+        return {self.aliases.root(t) for t in targets if len(t.users) > 1 or is_view(t) or t.op == "placeholder"}
+
+    def is_functional(self, node: Node) -> bool:
+        """Whether its edges tell all. They do of changes in place to a tensor that nothing else has read yet."""
+        return self._shared_writes.isdisjoint(map(self.aliases.root, (node, *node.all_input_nodes)))
+
+    @cached_property
+    def _symbols(self) -> set[str]:
+        return {node.name for node in self.graph.find_nodes(op="placeholder") if info(node).result is None}
+
+    def can_pass(self, node: Node) -> bool:
+        """A body takes tensors, and sizes that follow from the step's symbols."""
+        value = info(node).result
+        if not isinstance(value, Value):
+            return node.target is ops.size and self._symbols.issuperset(node.kwargs)
+        return not value.symbolic_shape or all(self._symbols.issuperset(size.symbols) for size in sizes_of(value))
 
     def is_final(self, node: Node, at: Node) -> bool:
         """Whether the node's memory is never changed from `at` on."""
@@ -156,6 +177,8 @@ class Region:
         if split is None and self.selects and name_of(node) in ("slice", "slice_backward") and axis == Axis(axis.dims):
             self.selections.append(node)
             return self.pass_on(node, operands(node)[0], axis)
+        if isinstance(info(node).result, tuple) and any(user.target is not operator.getitem for user in node.users):
+            return []
         items = {user: operands(user)[1] for user in node.users} if isinstance(info(node).result, tuple) else {}
         if split is None or any(split.results[index] is None and user.users for user, index in items.items()):
             return []
@@ -173,6 +196,17 @@ class Region:
         axis = through and self.axis(through)
         return self.add(user, axis, through) if axis else []
 
+    def flood(self, members: list[Node], may_enter: Callable[[Node], bool] = lambda node: True) -> None:
+        """Follows the index from new members as far as it goes, both ways. Neighbours may end up cut differently."""
+        pending = deque(members)
+        while pending:
+            node = pending.popleft()
+            maker = operands(node)[0] if node.target is operator.getitem else node
+            for source, own in self.splits[maker].inputs.items():
+                pending += self.add(source, own) if source not in self and may_enter(source) else []
+            for user in node.users if (axis := self.axis(node)) else ():
+                pending += self.add(user, axis, node) if user not in self and may_enter(user) else []
+
     def close(self, members: Collection[Node], but: Node | None = None) -> None:
         """Takes in what lies between these members, and checks that all fit together."""
         for node in self.survey.between(members, but) if members else ():
@@ -184,6 +218,8 @@ class Region:
                 if any(s in self and (not self.axis(s) or self.axis(s) != split.inputs.get(s)) for s in sources):
                     raise Untileable
             if not all(self._is_its_own(node, target) for target in written_by(node)):
+                raise Untileable
+            if not all(source in self or self.survey.can_pass(source) for source in node.all_input_nodes):
                 raise Untileable
         if len({self._selection(node) for node in self.selections}) > 1:
             raise Untileable
@@ -329,7 +365,7 @@ class Region:
         restored = shaper.from_rows(made, axis, sizes_of(value))
         restored.meta["zfx"] = Info(phase_of(restored), value, info(restored).module)
         if axis.outer != ONE or axis.dims != tuple(range(len(axis.dims))):
-            _tolerate_strides(output)
+            tolerate_strides(output)
         return restored
 
 
@@ -337,12 +373,12 @@ def _total_dtype(value: Value) -> torch.dtype:
     return torch.promote_types(value.dtype, torch.float32) if value.dtype.is_floating_point else value.dtype
 
 
-def _tolerate_strides(node: Node) -> None:
-    for user in node.users:
-        if user.target is aten.view.default:
-            user.target = aten.reshape.default
-        if is_view(user):
-            _tolerate_strides(user)
+def tolerate_strides(node: Node) -> None:
+    """For a tensor that a loop may lay out otherwise than its op did."""
+    if node.target is aten.view.default:
+        node.target = aten.reshape.default
+    for user in filter(is_view, node.users):
+        tolerate_strides(user)
 
 
 def is_forward(node: Node) -> bool:

@@ -101,6 +101,7 @@ class _Tiling:
         head, region = self.head, self.region
         self._repeat_for_slow_path()
         shaper = Shaper(make_room(self.last, self.overtaken))
+        shaper.cursor.module = info(head.projection).module
         outputs = [*self.kept, *self.built]
         if self.early:
             outside, unit = self._hoist(shaper, self.early)

@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 
 from zfx.ir import ops
 from zfx.ir.effects import Aliases, buffer_accesses
-from zfx.ir.graph import is_tensor_collective, operands, phase_of, value_of
+from zfx.ir.graph import is_tensor_flight, operands, phase_of, value_of
 from zfx.ir.pass_spec import Property, declare
 from zfx.ir.setting import Setting
 from zfx.ir.values import Form, Phase, Role, Span
@@ -41,7 +41,7 @@ def late_waits(graph: Graph, setting: Setting) -> Graph:
 
 
 def _joins_buffers(flight: Node) -> bool:
-    return flight.target in ops.ASYNCHRONOUS and not is_tensor_collective(flight)
+    return flight.target in ops.ASYNCHRONOUS and not is_tensor_flight(flight)
 
 
 def _is_staging(buffer: Node) -> bool:

@@ -67,5 +67,5 @@ class Habits:
             return read
 
         for output in (outputs[position] for position in shown if isinstance(outputs[position], Deferred)):
-            output.zfx_promise.compute = noting(output.zfx_promise.compute)
+            output.zfx_promise.compute = output.zfx_promise.compute and noting(output.zfx_promise.compute)
         return lambda reached: None if shown.isdisjoint(reached) else habit.note_use(call, Logits.DIFFERENTIATED)

@@ -1,7 +1,7 @@
 """Keeps a running model within `memory_budget`, and picks its stage under `stage="auto"`.
 
 State starts in its smallest form. The first training call chooses one plan for all ranks. A later call that doesn't
-fit that plan recomputes more, which is a rank's own affair; failing that, all ranks choose again.
+fit that plan keeps fewer activations, which is a rank's own affair; failing that, all ranks choose again.
 """
 
 import itertools
@@ -9,7 +9,7 @@ import logging
 import socket
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -18,12 +18,12 @@ from torch.fx import Graph
 from zfx import torch_private
 from zfx.capture.trace import Trace
 from zfx.engine.habits import Habits
-from zfx.ir.setting import Setting, Strategy
+from zfx.ir.setting import Logits, Setting, Strategy
 from zfx.ir.skeleton import skeleton
 from zfx.ir.values import Role, Tier
 from zfx.options import readable_size
 from zfx.pipeline import state_for
-from zfx.planning.budget.candidates import placements
+from zfx.planning.budget.candidates import Thrift, placements
 from zfx.planning.budget.search import BudgetError, Search, remedies
 from zfx.runtime.comm.groups import World
 from zfx.runtime.memory.host import available_host_memory
@@ -35,6 +35,15 @@ Call = tuple[Trace, dict[str, int]]
 PLANNING = "choosing a memory plan"
 USABLE_SHARE = 0.9  # of free memory, without a budget: allocators and kernels need the rest
 log = logging.getLogger("zfx")
+
+
+class Fit(NamedTuple):
+    sizes: dict[str, int]
+    logits: Logits
+    """What callers did with them at the time. The strategy defers them all the same where they wouldn't fit."""
+    strategy: Strategy
+    rank: int
+    """That of its thrift, from 0 for the fastest."""
 
 
 def initial_setting(setting: Setting, world: World) -> Setting:
@@ -72,7 +81,7 @@ class Budget:
         """What was chosen and why, for the report."""
         self._limit = engine.options.memory_budget
         self._is_planned = self._limit is None and engine.options.stage != "auto"
-        self._fitting: WeakKeyDictionary[Trace, list[tuple[dict[str, int], Strategy]]] = WeakKeyDictionary()
+        self._fitting: WeakKeyDictionary[Trace, list[Fit]] = WeakKeyDictionary()
         """For each trace, sizes that are known to fit, and how."""
         self._generations: list[int] = []
         self._calls_since_step = 0
@@ -98,12 +107,16 @@ class Budget:
         self._calls_since_step = self._calls_awaiting_step() + trains
 
     def strategy_for(self, trace: Trace, sizes: dict[str, int]) -> Strategy:
-        known = [strategy for largest, strategy in self._fitting.get(trace, ()) if _within(sizes, largest)]
-        strategy = min(known, key=lambda strategy: strategy.recompute, default=self._placement())
-        return strategy if self._limit else replace(strategy, logits=self.habits.logits_for(trace))
+        logits, usual = self.habits.logits_for(trace), self.engine.setting.strategy
+        if self._limit is None:
+            return usual if logits == usual.logits else replace(usual, logits=logits)
+        known = [fit for fit in self._fitting.get(trace, ()) if _within(sizes, fit.sizes)]
+        if not known:
+            return replace(self._placement(), logits=logits)
+        return min(known, key=lambda fit: (fit.logits != logits, fit.rank)).strategy
 
     def _placement(self) -> Strategy:
-        return replace(self.engine.setting.strategy, recompute=0.0)
+        return Thrift.as_asked(self.engine.setting).applied_to(self.engine.setting.strategy)
 
     # One plan for all ranks.
 
@@ -122,7 +135,8 @@ class Budget:
 
     def _plan(self, call: Call | None, candidates: list[Strategy], search: Search | None = None) -> None:
         engine = self.engine
-        strategy, self.notes = (search or self._search(call)).decide(candidates)
+        search = search or self._search(call)
+        strategy, self.notes = search.decide(candidates)
         before = list(map(id, engine.store.states))
         try:
             engine.place(engine.setting.but(strategy=strategy))
@@ -134,7 +148,9 @@ class Budget:
         self._is_planned = True
         self._fitting.clear()
         if call is not None:
-            self._fitting[call[0]] = [(call[1], strategy)]
+            self._fitting[call[0]] = [
+                Fit(call[1], strategy.logits, strategy, search.thrifts.index(Thrift.of(strategy)))
+            ]
         if engine.world.rank == 0:
             log.info(" ".join(self.notes))
 
@@ -186,16 +202,20 @@ class Budget:
     def _fitting_strategy(self, trace: Trace, sizes: dict[str, int]) -> Strategy | None:
         """Sizes are rounded up where that fits, so that ever-changing lengths cost few searches."""
         known, rounded = self._fitting.setdefault(trace, []), {name: _round_up(size) for name, size in sizes.items()}
-        for largest, strategy in known:
-            if _within(sizes, largest) and (not strategy.recompute or _within(largest, rounded)):
-                return strategy
+        logits = self.habits.logits_for(trace)
+        for fit in known:
+            if fit.logits == logits and _within(sizes, fit.sizes) and (not fit.rank or _within(fit.sizes, rounded)):
+                return fit.strategy
         # Later the buffers of the plan's own depth exist already, and a smaller one saves nothing.
         depths = [self._placement().prefetch_depth, *([] if self._is_planned else [0])]
-        for depth, tried in itertools.product(depths, (rounded, sizes) if rounded != sizes else (sizes,)):
-            placement = replace(self._placement(), prefetch_depth=depth)
-            found = self._search((trace, tried), alone=True).least_recomputation(placement, self._limit or 0)
+        lengths = (rounded, sizes) if rounded != sizes else (sizes,)
+        for built, depth, tried in itertools.product(dict.fromkeys((logits, Logits.DEFERRED)), depths, lengths):
+            search = self._search((trace, tried), alone=True)
+            found = search.least_thrift(
+                replace(self._placement(), prefetch_depth=depth, logits=built), self._limit or 0
+            )
             if found is not None:
-                known.append((tried, found))
+                known.append(Fit(tried, logits, found, search.thrifts.index(Thrift.of(found))))
                 return found
         return None
 

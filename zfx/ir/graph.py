@@ -67,6 +67,11 @@ def is_tensor_collective(node: Node) -> bool:
     return node.target in ops.COLLECTIVES and bucket_of(node) is None
 
 
+def is_tensor_flight(node: Node) -> bool:
+    """A collective or a transfer that takes an ordinary tensor, and gives a new one."""
+    return node.target in ops.ASYNCHRONOUS and bucket_of(node) is None
+
+
 def op_name(node: Node) -> str:
     return getattr(node.target, "__name__", node.op) if node.op == "call_function" else node.op
 

@@ -171,7 +171,7 @@ def send_receive(tensor: Any, shift: int) -> Any:
 
 @op(Kind.TRANSFER, Cost.LINK, writes="target", gives="target")
 def prefetch(source: Any, target: Any) -> Any:
-    """Copies one tier towards the device."""
+    """Copies one tier towards the device. With None for a target it takes an ordinary tensor, as `offload` does."""
 
 
 @op(Kind.TRANSFER, Cost.LINK, writes="target", gives="target")

@@ -14,15 +14,27 @@ from zfx.ir.values import Tier
 from zfx.options import Options
 
 
-class Logits(IntEnum):
+class _Level(IntEnum):
+    def __repr__(self) -> str:
+        """A strategy that is printed can be pasted into a test."""
+        return str(self.value)
+
+
+class Offloaded(_Level):
+    """Which of the activations that forward saves wait on the host."""
+
+    NONE = 0
+    HIDDEN = 1
+    """As many as travel behind compute."""
+    ALL = 2
+
+
+class Logits(_Level):
     """What callers are expected to do with the logits of a head. Any choice gives right results."""
 
     DEFERRED = 0
     READ = 1
     DIFFERENTIATED = 2
-
-    def __repr__(self) -> str:
-        return str(self.value)
 
 
 @dataclass(frozen=True)
@@ -36,10 +48,14 @@ class Strategy:
     offloaded_optimizer: frozenset[int] = frozenset()
     offloaded_weights: frozenset[int] = frozenset()
     recompute: float = 0.0
-    """The share of forward, from its start, whose activations backward computes again."""
+    """Of the saved bytes that backward could compute again, the share that it does. The cheapest go first."""
+    undoes_checkpoints: bool = False
+    tiles_all: bool = False
+    """Whether blocks and attention run in tiles wherever that saves memory, and not only on long sequences."""
+    offloaded_activations: Offloaded = Offloaded.NONE
     logits: Logits = Logits.DEFERRED
     tile: int | None = None
-    """Tokens in a tile. If it is set, whatever can be tiled is, however small."""
+    """Tokens in a tile. If it is set, whatever can be tiled or offloaded is, however small."""
 
     @classmethod
     def as_asked(cls, options: Options, layout: Layout) -> "Strategy":
@@ -51,6 +67,7 @@ class Strategy:
             resident=resident,
             offloaded_optimizer=everything if options.offload_optimizer else frozenset(),
             offloaded_weights=everything - resident if options.offload_params else frozenset(),
+            offloaded_activations=Offloaded.ALL if options.offload_activations else Offloaded.NONE,
         )
 
 

@@ -18,7 +18,7 @@ from zfx.ir.graph import (
     bucket_of,
     find,
     info,
-    is_tensor_collective,
+    is_tensor_flight,
     op_name,
     operands,
     phase_of,
@@ -139,7 +139,7 @@ class _Writer:
     def _write_operation(self, instruction: Instruction, node: Node) -> None:
         """The runtime binds an operation to its buffers. It is passed the ordinary tensors among its operands."""
         if node.target is ops.wait:
-            if is_tensor_collective(operands(node)[0]):
+            if is_tensor_flight(operands(node)[0]):
                 self._assign(node, f"{self.text(node.args[0])}.result")
             return
         name = f"{'run' if instruction.action is Action.RUN else 'begin'}_{node.name}"

@@ -133,7 +133,7 @@ def _touches_of(plan: Schedule) -> dict[int, list[Touch]]:
 def _touches(instruction: Instruction, plan: Schedule) -> Iterator[Touch]:
     node = instruction.node
     flight = node and (operands(node)[0] if node.target is ops.wait else node)
-    if flight and flight.target in ops.COLLECTIVES and value_of(flight).bucket is None:
+    if flight and flight.target in ops.ASYNCHRONOUS and value_of(flight).bucket is None:
         yield Touch(f"what {flight.name} gives", *ALL, flight is node)
     if node is None or node.target in NAMES_MEMORY or only_views(node):
         return

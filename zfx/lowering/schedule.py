@@ -17,7 +17,7 @@ from torch.fx import Graph, Node
 from zfx import torch_private
 from zfx.ir import ops
 from zfx.ir.effects import Access, Aliases, buffer_accesses, is_view
-from zfx.ir.graph import bucket_of, is_tensor_collective, operands, phase_of, value_of
+from zfx.ir.graph import bucket_of, is_tensor_collective, is_tensor_flight, operands, phase_of, value_of
 from zfx.ir.op_table import SPECS, Kind
 from zfx.ir.values import Form, Phase, Role, StreamName, Tier
 
@@ -172,10 +172,10 @@ def _instructions(nodes: list[Node], aliases: Aliases, offsets: dict[Node, int])
         if node.target is ops.cast and operands(node)[0].target is ops.update and fused_cast(operands(node)[0]) is node:
             continue
         instruction = Instruction(Action.RUN, stream_of(node), node, extents(node))
-        if is_tensor_collective(node):
+        if is_tensor_flight(node):
             instruction.extents.append(Extent(node, 0, 1, True))
             instructions.append(Instruction(Action.BEGIN_EXCHANGE, StreamName.COMPUTE, node, instruction.extents))
-        elif node.target is ops.wait and is_tensor_collective(operands(node)[0]):
+        elif node.target is ops.wait and is_tensor_flight(operands(node)[0]):
             instruction.extents = [Extent(operands(node)[0], 0, 1, False)]
         elif node.target is ops.wait:
             # Its event is derived for whichever stream reads the value or reuses the memory, and for no other.

@@ -52,6 +52,8 @@ def memory_table(simulation: Simulation) -> Table:
     for kind, row in zip(ROWS, rows, strict=True):
         table.append([kind, *(size(nbytes) if nbytes else "-" for nbytes in (*row, peak[kind]))])
     table.append(["total", *(size(sum(column)) for column in zip(*rows, strict=True)), size(simulation.peak_bytes)])
+    if offloaded := memory.offloaded_activations:
+        table.append(["and activations", *(size(offloaded) if tier is Tier.CPU else "" for tier in tiers), ""])
     if staging := memory.buffers[Tier.CPU]:
         table.append(["and staging", *(size(staging) if tier is Tier.CPU else "" for tier in tiers), ""])
     return table

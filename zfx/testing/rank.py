@@ -379,7 +379,13 @@ class Rank:
         self.wire_bytes += (1 - 1 / len(self._group())) * partial.nbytes
         return self.reduce_scatter(partial, target, scale)
 
-    def _transfer(self, source: Region, target: Region, direction: int) -> InFlight:
+    def _moved(self, source: Tensor, sent: Tensor) -> Blocked:
+        yield from ()
+        return sent if identical(source.flatten().clone(), sent.flatten().clone()) else torch.full_like(sent, torch.nan)
+
+    def _transfer(self, source: Any, target: Region | None, direction: int) -> Any:
+        if target is None:
+            return self._moved(source, source.clone())
         start, end = source.block.value, target.block.value
         if TIERS.index(end.tier) - TIERS.index(start.tier) != direction or start.dtype != end.dtype:
             raise CheckFailure(f"{self.node.name} can't copy {start} to {end}")

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from zfx.ir.setting import Logits
+from zfx.ir.setting import Logits, Offloaded
 from zfx.pipeline import OPTIONAL
 from zfx.testing.case import BATCHES, Case
 from zfx.testing.optimizers import OPTIMIZERS
@@ -91,6 +91,8 @@ def _budgeted(draw: st.DrawFn, case: Case) -> dict[str, Any]:
         "offloaded_weights": some(asked.offloaded_weights - resident),
         "recompute": draw(st.sampled_from([0.0, 1.0, 0.5])),
         "tile": draw(st.sampled_from([None, 1, 2])),
+        "undoes_checkpoints": draw(st.booleans()),
+        "offloaded_activations": draw(st.sampled_from(Offloaded)),
         "logits": draw(st.sampled_from(Logits)),
     }
     return {name: value for name, value in chosen.items() if value != getattr(asked, name)}

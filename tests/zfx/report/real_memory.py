@@ -13,7 +13,7 @@ import torch.distributed as dist
 import zfx
 from tests.zfx.report.models import llama
 from zfx.engine.compiled_model import Engine
-from zfx.runtime.memory import huge_pages
+from zfx.runtime.device import huge_pages
 
 
 def live_bytes():

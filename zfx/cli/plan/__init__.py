@@ -65,6 +65,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--fuse", action="store_true", default=None, help="fuse compute with Inductor")
     add("--offload-optimizer", choices=TIERS)
     add("--offload-params", choices=TIERS)
+    add("--offload-activations", choices=("cpu",))
     add("--memory-budget", metavar="SIZE", help="device memory per rank, such as 70GiB")
     add("--save", metavar="FILE", help="write the chosen stage's report: .html, .json (Perfetto) or .txt")
 

@@ -20,7 +20,7 @@ from zfx.report.step import Step
 Stage = int | str
 # The rest goes to the CUDA context, NCCL and fragmentation, which are no tensors.
 COMFORTABLE_SHARE = 0.9
-COMPILE_FLAGS = ("fuse", "offload_optimizer", "offload_params", "memory_budget")
+COMPILE_FLAGS = ("fuse", "offload_optimizer", "offload_params", "offload_activations", "memory_budget")
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class Job:
     fuse: bool | None
     offload_optimizer: str | None
     offload_params: str | None
+    offload_activations: str | None
     memory_budget: str | None
 
     def but(self, **changes: Any) -> "Job":

@@ -10,12 +10,12 @@ from torch.fx import Graph, Node
 from zfx.errors import OptionError
 from zfx.ir import ops
 from zfx.ir.effects import schema_of
-from zfx.ir.graph import info, is_tensor_collective, phase_of, value_of
+from zfx.ir.graph import info, is_tensor_flight, phase_of, value_of
 from zfx.ir.op_table import SPECS, Kind, OpSpec
 from zfx.ir.pass_spec import BUILT_IN, PassSpec, Property, properties
 from zfx.ir.setting import Setting
 from zfx.ir.values import Phase
-from zfx.ir.verify.collectives import check_axes, check_tensor_collective
+from zfx.ir.verify.collectives import check_axes, check_tensor_collective, check_tensor_transfer
 from zfx.ir.verify.flow import Flow
 from zfx.ir.verify.infer import infer_types
 from zfx.ir.verify.memory import Memory
@@ -149,7 +149,11 @@ class _Walk:
                 check_tensor_collective(node, self.setting)
                 self.memory.compute(node)
                 return
-        if node.target is ops.wait and isinstance(node.args[0], Node) and is_tensor_collective(node.args[0]):
+        if op.spec.kind is Kind.TRANSFER and node.args[1] is None:
+            check_tensor_transfer(node)
+            self.memory.compute(node)
+            return
+        if node.target is ops.wait and isinstance(node.args[0], Node) and is_tensor_flight(node.args[0]):
             return
         if op.spec.phase not in (None, phase):
             raise _malformed(node, f"can stand only in {op.spec.phase}")

@@ -1,4 +1,4 @@
-"""The axes of collectives, and the collectives that take an ordinary tensor."""
+"""The axes of collectives, and the collectives and transfers that take an ordinary tensor."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from zfx.ir import ops
 from zfx.ir.effects import base_of, written_by
 from zfx.ir.graph import info, operands, phase_of, value_of
 from zfx.ir.setting import Setting
-from zfx.ir.values import Form, Value
+from zfx.ir.values import Form, Tier, Value
 from zfx.ir.verify.rules import Rule, VerificationError
 from zfx.ir.verify.signatures import constant, mismatch, tensor
 
@@ -42,6 +42,18 @@ def check_tensor_collective(node: Node, setting: Setting) -> None:
     if form is not None and any(found.placements.on(axis) is not form for axis in axes):
         raise mismatch(node, f"is typed {found}, but gives a {form} on {', '.join(axes)}")
     _check_flight(node, source)
+
+
+def check_tensor_transfer(node: Node) -> None:
+    source = operands(node)[0]
+    start, end = (Tier.DEVICE, Tier.CPU) if node.target is ops.offload else (Tier.CPU, Tier.DEVICE)
+    sent = tensor(node, source)
+    if sent.tier is not start or tensor(node, node) != sent.but(tier=end, in_flight=True):
+        raise mismatch(node, f"is typed {value_of(node)}, but copies {sent} from the {start} to the {end}")
+    _check_flight(node, source)
+    for user in next(iter(node.users)).users if end is Tier.CPU else ():
+        if user.target not in (ops.prefetch, ops.results):
+            raise mismatch(user, f"computes on what {node} has moved to the host")
 
 
 def _check_flight(node: Node, source: Node) -> None:

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from zfx.errors import OptionError
 from zfx.ir.layout import Bucket
-from zfx.ir.setting import Setting, Strategy
+from zfx.ir.setting import Offloaded, Setting, Strategy
 from zfx.pipeline import passes_for
 
 RECOMPUTED_SHARES = (0.0, 0.25, 0.5, 0.75, 1.0)
@@ -13,8 +14,42 @@ RESIDENT_SHARES = (0.75, 0.5, 0.25)
 OFFLOADED_SHARES = tuple(eighths / 8 for eighths in range(1, 9))
 
 
+class Thrift(NamedTuple):
+    """The fields of a strategy that are a rank's own affair, since they concern only its activations."""
+
+    recompute: float = 0.0
+    undoes_checkpoints: bool = False
+    tiles_all: bool = False
+    offloaded_activations: Offloaded = Offloaded.NONE
+
+    @classmethod
+    def of(cls, strategy: Strategy) -> "Thrift":
+        return cls(*(getattr(strategy, name) for name in cls._fields))
+
+    @classmethod
+    def as_asked(cls, setting: Setting) -> "Thrift":
+        return cls.of(Strategy.as_asked(setting.options, setting.layout))
+
+    def applied_to(self, strategy: Strategy) -> Strategy:
+        return replace(strategy, **self._asdict())
+
+
+def thrifts(setting: Setting, has_checkpoints: bool) -> list[Thrift]:
+    """From the fastest to the smallest. Copies that compute hides are free, so they come before any repetition."""
+    hidden = Offloaded.HIDDEN if setting.options.offload_activations else Offloaded.NONE
+    found = [
+        Thrift(0.0, has_checkpoints),
+        *(Thrift(share, has_checkpoints, False, hidden) for share in RECOMPUTED_SHARES),
+    ]
+    # The model's own checkpoints can repeat what the pass can't, such as dropout.
+    if has_checkpoints:
+        found += [Thrift(0.0, False, tiles_all, hidden) for tiles_all in (False, True)]
+    found += [Thrift(1.0, False, True, each) for each in (hidden, Thrift.as_asked(setting).offloaded_activations)]
+    return list(dict.fromkeys(found))
+
+
 def placements(setting: Setting) -> list[Strategy]:
-    """Strategies without recomputation. Of two that are equally fast, the earlier is preferred."""
+    """Where state may live, with activations as asked. Of two that are equally fast, the earlier is preferred."""
     options = setting.options
     found = _within_budget(setting) if options.memory_budget is not None else _stages(setting)
     return [strategy for strategy in dict.fromkeys(found) if _has_room_for_user_passes(setting.but(strategy=strategy))]

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from zfx.ir.setting import Setting, Strategy
+from zfx.ir.setting import Offloaded, Setting, Strategy
 from zfx.options import readable_size
 from zfx.planning.budget.outline import Price
 
@@ -43,6 +43,13 @@ def summary(setting: Setting) -> str:
     ):
         if chosen:
             parts.append(f"{what} of {len(chosen)} of {buckets} buckets on {tier}")
+    if strategy.undoes_checkpoints:
+        parts.append("the model's checkpointing undone")
     if strategy.recompute:
-        parts.append(f"{strategy.recompute:.0%} of forward recomputed")
+        parts.append(f"the cheapest {strategy.recompute:.0%} of activations recomputed")
+    if strategy.tiles_all:
+        parts.append("blocks in tiles")
+    if strategy.offloaded_activations:
+        hidden = strategy.offloaded_activations == Offloaded.HIDDEN
+        parts.append(f"activations on cpu{' as far as compute hides the copies' * hidden}")
     return ", ".join(parts)

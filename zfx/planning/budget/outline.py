@@ -24,6 +24,7 @@ from zfx.planning.simulate import Kind, Simulation, simulate
 from zfx.planning.simulate.work import seconds_of
 
 FIRST_PLACING_PASS = "precision"
+ON_ACTIVATIONS = ("fuse", "fuse_loops", "offload_activations")
 STRUCTURE = (ops.state, ops.allocate, ops.accumulate, ops.discard, ops.results)
 NOTHING = Value((0,), torch.uint8)
 NamedPasses = list[tuple[str, Pass]]
@@ -39,7 +40,7 @@ class Price(NamedTuple):
 
 
 class Outline:
-    """Holds for all strategies that agree with `setting` in what they recompute, and in being at stage 3 or not."""
+    """Holds for all strategies that agree with `setting` in their thrift, and in being at stage 3 or not."""
 
     def __init__(self, trace: Graph, setting: Setting, sizes: dict[str, int]) -> None:
         self._setting, self._sizes = setting, sizes
@@ -48,22 +49,29 @@ class Outline:
         self.graph, self.compute_seconds = _outline(_sized(self._whole, sizes), setting)
 
     @functools.cached_property
-    def activations(self) -> int:
-        """Their most at any time, after fusion and the user's passes."""
+    def _compared(self) -> tuple[int, float]:
         graph = _sized(_apply(self._later_passes, self._whole, self._setting), self._sizes)
-        peak = simulate(graph, self._setting, accumulating=True).peak_bytes
-        return peak - _besides_activations(self._simulate(self._setting))
+        whole, outlined = simulate(graph, self._setting, accumulating=True), self._simulate(self._setting)
+        waiting = max(whole.exposed_seconds - outlined.exposed_seconds, 0.0)
+        offloads = self._setting.strategy.offloaded_activations
+        return whole.peak_bytes - _besides_activations(outlined), waiting if offloads else 0.0
+
+    @property
+    def activations(self) -> int:
+        """Their most at any time, after fusion, offload and the user's passes."""
+        return self._compared[0]
 
     def price(self, setting: Setting) -> Price:
         simulation = self._simulate(setting)
         held = _besides_activations(simulation)
         start, stop = simulation.timeline.phases[Phase.UPDATE]
         state = held - simulation.memory.buffers[Tier.DEVICE]
-        return Price(held + self.activations, simulation.seconds, state, stop - start)
+        return Price(held + self.activations, simulation.seconds + self._compared[1], state, stop - start)
 
     def _simulate(self, setting: Setting) -> Simulation:
         passes = built_in_passes(setting)
-        passes.pop("fuse", None)
+        for name in ON_ACTIVATIONS:
+            passes.pop(name, None)
         return simulate(_apply(_split(passes)[1], copy_graph(self.graph), setting), setting, accumulating=True)
 
 

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 from torch.fx import Graph
@@ -13,7 +12,8 @@ from zfx.ir import ops
 from zfx.ir.graph import find
 from zfx.ir.setting import Setting, Strategy
 from zfx.options import readable_size
-from zfx.planning.budget.candidates import RECOMPUTED_SHARES, placements
+from zfx.passes.memory.undo_checkpoints import repetitions
+from zfx.planning.budget.candidates import Thrift, placements, thrifts
 from zfx.planning.budget.notes import describe
 from zfx.planning.budget.outline import Outline, Price
 
@@ -55,7 +55,8 @@ class Search:
         opaque = on_all_ranks(lambda: bool(find(trace, ops.opaque)))
         self.is_opaque = any(opaque)
         recomputes = setting.options.memory_budget is not None and not all(opaque)
-        self._shares = RECOMPUTED_SHARES if recomputes else RECOMPUTED_SHARES[:1]
+        has_checkpoints = recomputes and any(on_all_ranks(lambda: bool(repetitions(trace))))
+        self.thrifts = thrifts(setting, has_checkpoints) if recomputes else [Thrift.as_asked(setting)]
 
     def decide(self, candidates: Sequence[Strategy] | None = None) -> tuple[Strategy, list[str]]:
         """Without a budget the device's memory is the limit, and the smallest plan is tried if none fits."""
@@ -77,25 +78,25 @@ class Search:
         self._best = None
         for shards_weights in (False, True):
             group = [strategy for strategy in candidates if (strategy.stage == 3) == shards_weights]
-            for share in self._shares:
-                group = group and self._compare(group, share, limit)
+            for thrift in self.thrifts:
+                group = group and self._compare(group, thrift, limit)
         return self._best
 
-    def least_recomputation(self, placement: Strategy, limit: float) -> Strategy | None:
+    def least_thrift(self, placement: Strategy, limit: float) -> Strategy | None:
         self._best = None
-        for share in self._shares:
+        for thrift in self.thrifts:
             if self._best is None:
-                self._compare([placement], share, limit)
+                self._compare([placement], thrift, limit)
         return self._best
 
-    def _compare(self, group: list[Strategy], share: float, limit: float) -> list[Strategy]:
-        """Prices placements at one share of recomputation, and gives those that a larger share may still help."""
-        first = self.setting.but(strategy=replace(group[0], recompute=share))
+    def _compare(self, group: list[Strategy], thrift: Thrift, limit: float) -> list[Strategy]:
+        """Prices placements with one thrift, and gives those that the next may still help."""
+        first = self.setting.but(strategy=thrift.applied_to(group[0]))
         outline = functools.cache(lambda: Outline(self.trace, first, self.sizes))
         compute = max(self.on_all_ranks(lambda: outline().compute_seconds))
 
         def may_win(placement: Strategy, activations: int) -> bool:
-            known = self.prices.get(placement)
+            known = self.prices.get(self.thrifts[0].applied_to(placement))
             if known is None:
                 return True
             if self._best is None:
@@ -105,7 +106,7 @@ class Search:
         if group := [placement for placement in group if may_win(placement, 0)]:
             activations = max(self.on_all_ranks(lambda: outline().activations))
             for placement in (placement for placement in group if may_win(placement, activations)):
-                strategy = replace(placement, recompute=share)
+                strategy = thrift.applied_to(placement)
                 price = self._price(outline(), strategy)
                 if price.peak <= limit and (self._best is None or price.seconds < self._seconds(self._best) * TIE):
                     self._best = strategy
@@ -140,4 +141,6 @@ def remedies(setting: Setting) -> str:
         ways.append('set stage="auto"')
     elif not options.offload_optimizer or not options.offload_params:
         ways.append(f'allow {"offload_params" if options.offload_optimizer else "offload_optimizer"}="cpu"')
+    if not options.offload_activations:
+        ways.insert(-1, 'allow offload_activations="cpu"')
     return f"{', '.join(ways[:-1])}, or {ways[-1]}."

@@ -13,8 +13,9 @@ from torch.fx import Graph, Node
 from zfx.ir import ops
 from zfx.ir.cost import SMALLEST_KEPT_GRADIENT, gather_scratch, reduce_scratch
 from zfx.ir.effects import Aliases
-from zfx.ir.graph import bucket_of, info, operands, tensors_in, value_of
+from zfx.ir.graph import bucket_of, find, info, is_tensor_flight, operands, tensors_in, value_of
 from zfx.ir.loop import one_tile
+from zfx.ir.roofline import dwarfs_page_faults
 from zfx.ir.setting import Setting
 from zfx.ir.skeleton import StateTypes, declared_state
 from zfx.ir.values import Phase, Role, Tier, Value
@@ -54,12 +55,17 @@ class Memory:
     """Bytes at each instruction of the three phases."""
     peak_position: int
     activations_at_peak: dict[Block, int]
+    offloaded_activations: int = 0
 
     def at_peak(self, tier: Tier) -> dict[Kind, int]:
         """Only the device's memory varies over a step."""
         if tier is Tier.DEVICE:
             return {kind: series[self.peak_position] for kind, series in self.on_device.items()}
-        return {kind: self.state.get((kind, tier), 0) for kind in Kind} | {Kind.BUFFERS: self.buffers.get(tier, 0)}
+        others = {
+            Kind.BUFFERS: self.buffers.get(tier, 0),
+            Kind.ACTIVATIONS: self.offloaded_activations * (tier is Tier.CPU),
+        }
+        return {kind: self.state.get((kind, tier), 0) for kind in Kind} | others
 
 
 def account(
@@ -73,17 +79,19 @@ def account(
     buffers = {tier: max(schedule.arena_bytes.get(tier, 0) for schedule in schedules) for tier in Tier}
     buffers[Tier.DEVICE] += _scratch_bytes(instructions, setting)
     activations, lifetimes = _activations(graph, schedules, instructions, aliases)
+    keeps_large = not setting.cost.native_collectives and not dwarfs_page_faults(graph)
     on_device = {
         Kind.WEIGHTS: [state[Kind.WEIGHTS, Tier.DEVICE]] * len(instructions),
         Kind.OPTIMIZER: [state[Kind.OPTIMIZER, Tier.DEVICE]] * len(instructions),
         Kind.BUFFERS: [buffers[Tier.DEVICE]] * len(instructions),
-        Kind.GRADIENTS: _gradients(instructions, types, accumulating, on_cpu=not setting.cost.native_collectives),
+        Kind.GRADIENTS: _gradients(instructions, types, accumulating, keeps_large),
         Kind.ACTIVATIONS: activations,
     }
     varying = list(map(operator.add, on_device[Kind.GRADIENTS], on_device[Kind.ACTIVATIONS]))
     peak = varying.index(max(varying))
     alive = {block: size for block, size, birth, death in lifetimes if birth <= peak <= death}
-    return Memory(dict(state), buffers, on_device, peak, alive)
+    offloaded = sum(value_of(node).nbytes for node in find(graph, ops.offload) if is_tensor_flight(node))
+    return Memory(dict(state), buffers, on_device, peak, alive, offloaded)
 
 
 def _state_types(graph: Graph, setting: Setting) -> StateTypes:
@@ -109,15 +117,15 @@ def _scratch_bytes(instructions: list[Instruction], setting: Setting) -> int:
     return sum(largest.values())
 
 
-def _gradients(instructions: list[Instruction], types: StateTypes, accumulating: bool, on_cpu: bool) -> list[int]:
-    """A bucket's gradient lives from its first reduction until `zero_grad()`. The CPU keeps a large one."""
+def _gradients(instructions: list[Instruction], types: StateTypes, accumulating: bool, keeps_large: bool) -> list[int]:
+    """A bucket's gradient lives from its first reduction until `zero_grad()`. Short CPU steps keep a large one."""
     growth = [0] * len(instructions)
     waiting = {bucket: value for (kind, bucket), value in types.items() if kind == "gradient"}
     for position, instruction in enumerate(instructions):
         if instruction.action is Action.BEGIN_REDUCTION:
             bucket = value_of(instruction.node).bucket
             if bucket in waiting and (value := waiting.pop(bucket)).tier is Tier.DEVICE:
-                is_kept = accumulating or (on_cpu and value.nbytes >= SMALLEST_KEPT_GRADIENT)
+                is_kept = accumulating or (keeps_large and value.nbytes >= SMALLEST_KEPT_GRADIENT)
                 growth[0 if is_kept else position] += value.nbytes
     return list(accumulate(growth))
 
@@ -149,7 +157,7 @@ def _activations(
         items = result if isinstance(result, tuple) else (result,)
         blocks[node] = [(node, index) for index in range(len(items))]
         for block, item in zip(blocks[node], items, strict=True):
-            sizes[block] = sum(value.nbytes for value in tensors_in(item))
+            sizes[block] = sum(value.nbytes for value in tensors_in(item) if value.tier is Tier.DEVICE)
             births[block], deaths[block] = birth, death
 
     def keep(nodes: Sequence[Node], until: int) -> None:
@@ -172,6 +180,8 @@ def _activations(
             keep(operands(node)[1], start_of_backward)
             continue
         keep(node.all_input_nodes, end_of_backward if node.target in KEPT_THROUGH_BACKWARD else position)
+        if node.target is ops.wait and is_tensor_flight(flight := operands(node)[0]):
+            keep(flight.all_input_nodes, position)
         if aliases.roots[node] is not node or node.target in KEPT_THROUGH_BACKWARD or fused_pack(node) is not None:
             continue
         if node.target is operator.getitem:

@@ -14,7 +14,7 @@ from zfx.ir import ops
 from zfx.ir.graph import find
 from zfx.ir.values import Phase
 from zfx.pipeline import rewrite
-from zfx.planning.budget.candidates import RECOMPUTED_SHARES, placements
+from zfx.planning.budget.candidates import placements, thrifts
 from zfx.planning.budget.search import Search
 from zfx.planning.simulate import simulate
 
@@ -64,7 +64,7 @@ def test_a_plan_fits_and_more_memory_is_never_slower(world_size, options):
 def test_the_search_agrees_with_simulating_every_candidate_in_full():
     trace, setting = traced(Stack(depth=3), BATCH, 4, stage="auto", offload_optimizer="cpu", **SIZES)
     setting = within(setting, AMPLE)
-    strategies = [replace(p, recompute=share) for p in placements(setting) for share in RECOMPUTED_SHARES]
+    strategies = [thrift.applied_to(p) for p in placements(setting) for thrift in thrifts(setting, False)]
     steps = {strategy: simulated(trace, setting.but(strategy=strategy)) for strategy in strategies}
     peaks = sorted({step.peak_bytes for step in steps.values()})
     for budget in peaks[:: len(peaks) // 4]:
