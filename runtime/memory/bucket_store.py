@@ -102,6 +102,11 @@ class GradientStore:
                 self.buffer = Buffer(self.whole.view(bucket.ways, -1)[part], self.buffer.span, 0)
         return self.buffer
 
+    def give_back(self) -> None:
+        """Lets activations have the memory of a gradient that was cleared."""
+        if self.on_device and self.buffer is None:
+            self._memory = None
+
     def square(self, span: Span) -> torch.Tensor:
         if span not in self.squares:
             self.squares[span] = self.state.storage.device.empty(1, torch.float32, host=not self.on_device)

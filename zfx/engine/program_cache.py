@@ -19,6 +19,7 @@ from zfx.errors import ZfxError
 from zfx.ir import ops
 from zfx.ir.effects import Aliases, draws_random_numbers
 from zfx.ir.graph import find, info, phase_of
+from zfx.ir.roofline import dwarfs_page_faults
 from zfx.ir.setting import Setting
 from zfx.ir.values import Phase
 from zfx.lowering.codegen import saved_values
@@ -70,6 +71,7 @@ class Compiled:
         self.owned = [name for name in trace.parameters if setting.owns(places[name][0])]
         self.borrowed = [name for name in trace.parameters if not setting.owns(places[name][0])]
         self.draws = any(draws_random_numbers(node.target, node.args, node.kwargs) for node in trace.graph.nodes)
+        self.is_long = dwarfs_page_faults(self.forward.graph)
         self.has_trained = False
         """Whether a backward has given its weights a `.grad`, or its inputs a gradient."""
         self.is_differentiated_twice = False
@@ -129,6 +131,8 @@ class Call:
 
     def forward(self, inputs: Any) -> tuple[list[Any], list[Any]]:
         values = [*inputs, *self.sizes.values(), *self.compiled.trace.held]
+        for gradient in self.compiled.store.gradients() if self.compiled.is_long else ():
+            gradient.give_back()
         results = self._run(self.compiled.forward, Phase.FORWARD, values, {})
         habits = self.call_scope.engine.budget.habits
         self.note_gradients = habits.watch(self.compiled.trace, self.compiled.forward.graph, results[0])
