@@ -197,6 +197,20 @@ def llama():
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(**SMALL, **HEADS, use_cache=False))
 
 
+def test_checkpointing_may_be_switched_on_again_at_every_step():
+    def between(model, step):
+        model.gradient_checkpointing_enable({"use_reentrant": step > 3})
+        if step in (1, 2):
+            model.get_input_embeddings().register_forward_hook(lambda module, args, output: output * 2)
+
+    def make_batch(generator, step, rank):
+        return torch.randint(0, 32, (2, 5), generator=generator)
+
+    model = check_parity(llama, make_batch, lambda m, ids: m(ids, labels=ids).loss, steps=7, between=between)
+    assert not opaque_regions(model)
+    assert traces_made(model) == 5  # for the first call, each doubling, a last hook that marks, and use_reentrant
+
+
 def attention_calls(model, **inputs):
     with torch.profiler.profile(record_shapes=True) as profile:
         loss = model(**inputs).loss

@@ -7,6 +7,7 @@ before a later call, it says whether the trace still holds.
 import collections
 import contextlib
 import contextvars
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -50,6 +51,8 @@ def same(old: Any, new: Any) -> bool:
         return old is new
     if isinstance(old, tuple):
         return len(old) == len(new) and (all(map(operator.is_, old, new)) or all(map(same, old, new)))
+    if type(old) is functools.partial:  # Scripts make such a setting anew without changing it.
+        return same(*((f.func, f.args, contents(f.keywords), contents(vars(f))) for f in (old, new)))
     if isinstance(old, float | numpy.generic):
         return repr(old) == repr(new)
     return isinstance(old, (*ATOMS, MethodType, numpy.dtype)) and old == new

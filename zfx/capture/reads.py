@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from zfx.capture import guards
+from zfx.capture import guards, hooks
 from zfx.capture.guards import ABSENT, Guard, Guards, Read
 from zfx.capture.kinds import BOUND_NATIVES, SCALARS, SLOTS, Kind, is_mutable, kind_of, native_base
 from zfx.capture.untraceable import Untraceable, is_user_file
@@ -142,6 +142,8 @@ class Reads:
         else:
             is_too_much = native_base(type(container)).__len__(container) > MOST_ITEMS or container is sys.modules
             read, write = guards.contents, guards.put_contents
+            if not self.guards.by_user and hooks.has_marks(container):
+                read, write = hooks.distinct_hooks, hooks.put_hooks
         if is_too_much:
             raise Untraceable(f"uses all of {label}, which is too large to guard")
         return self._read((id(container), read), (read, container), label, functools.partial(write, container), checks)
@@ -240,7 +242,9 @@ class Reads:
         """Also its truth."""
         cls = self.class_of(value)
         has_length = [self.class_attribute(cls, name) is not ABSENT for name in ("__bool__", "__len__")]
-        if id(value) in self.old and kind_of(cls) in (Kind.DICT, Kind.COLLECTION):
+        if id(value) in self.old and not self.guards.by_user and hooks.has_marks(value):
+            self._contents(value)
+        elif id(value) in self.old and kind_of(cls) in (Kind.DICT, Kind.COLLECTION):
             self._read((id(value), len), (native_base(cls).__len__, value), self.label(value))
         elif any(has_length) and kind_of(cls) is not Kind.OBJECT:
             self.use(value, deep=False)
