@@ -57,6 +57,9 @@ class Server(Protocol):
     def settle(self, brought: Iterable[tuple[int, set[int]]]) -> None:
         """Is told for which slots of which buckets some rank has brought a gradient since the round before."""
 
+    def await_launches(self) -> None:
+        """Makes compute follow what was served, since the user's code may change the weights next."""
+
 
 class Heard(NamedTuple):
     """What a round tells every rank."""
@@ -150,7 +153,7 @@ class RankSync:
         self._habits = Habits()
         self._plan: collections.deque[Request] = collections.deque()
         """What all ranks are going to take part in, without a further round."""
-        self._is_ahead = self._has_differed = False
+        self._is_ahead = self._has_differed = self._has_served = False
         self._brought: dict[tuple[int, int], set[int]] = {}
 
     @property
@@ -322,6 +325,7 @@ class RankSync:
         if request.kind in (Kind.EXPECTED, Kind.SCHEDULE, Kind.DONE):
             return
         self._note_difference(request)
+        self._has_served = True
         try:
             if request.kind is Kind.EXCHANGE:
                 raise CollectiveError(
@@ -339,7 +343,13 @@ class RankSync:
     def done(self, end: End, doing: str) -> None:
         if self.size > 1:
             self._wait_for_turn(Request(Kind.DONE, bucket=end), f"the end of {doing}", ())
+        self._end_meeting()
+
+    def _end_meeting(self) -> None:
         self.diverged = False
+        for server in list(self.servers.values()) if self._has_served else ():
+            server.await_launches()
+        self._has_served = False
 
     def at_step(self, model: int, doing: str, detail: Callable[[], str], measure: Callable[[], Result]) -> Result:
         """Like `together`, and then gives `measure()`, which reduces the norm. By habit the two happen at once."""
@@ -388,7 +398,7 @@ class RankSync:
                     if all_save:
                         break
                 raise self._out_of_step(words)
-            self.diverged = False
+            self._end_meeting()
 
     def _out_of_step(self, doing: str) -> OutOfStepError:
         calls = "; ".join(f"rank {rank} is in {what}" for rank, what in enumerate(self.exchange(doing, doing)))

@@ -132,6 +132,23 @@ def test_offload_and_opaque_code_are_ordered_when_every_stream_may_lag(ranks, ar
     assert [races for races, *_ in ranks(2).run(watch, **arguments)] == [[], []]
 
 
+def change_weights_after_serving():
+    """Rank 0 evaluates once more, so rank 1 gives it its shards on the way into its next call."""
+    with installed(WatchedDevice(), native=True) as device:
+        model = zfx.compile(seeded(Awkward), stage=3, precision="bf16", **SMALL)
+        optimizer, batch = torch.optim.SGD(model.parameters()), batch_for(tokens, 0, 0)
+        own_loss(model, batch).backward()
+        with torch.no_grad():
+            for _ in range(1 if rank_and_size()[0] else 2):
+                model(batch)
+        optimizer.step()
+    return sorted(set(device.races))
+
+
+def test_weights_change_only_after_the_gathers_that_served_others(ranks):
+    assert ranks(2).run(change_weights_after_serving) == [[], []]
+
+
 def watch_broken(fault, **options):
     lower = program_cache.schedule
 

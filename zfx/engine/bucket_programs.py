@@ -155,6 +155,10 @@ class BucketPrograms:
         for event in launch.events:
             self.store.device.compute.wait(event)
 
+    def await_launches(self) -> None:
+        while self._in_flight:
+            self.wait(self._in_flight.pop())
+
     # Weights.
 
     def gather(self, bucket: int, kind: Kind | None) -> Launch:
@@ -227,8 +231,7 @@ class BucketPrograms:
                 self.reduce(gradient.state.bucket.index, {}, Accumulation.FINAL)
 
     def show_gradients(self) -> None:
-        while self._in_flight:
-            self.wait(self._in_flight.pop())
+        self.await_launches()
         # Otherwise the next round tells which slots have a gradient, and `settle` comes here again.
         for gradient in () if self.store.sync.is_unsettled else self.store.gradients():
             gradient.close()
