@@ -55,12 +55,10 @@ class World:
     def _new_group(self, members: Sequence[int], backend: str, timeout: timedelta | None = None) -> Any:
         if len(members) == 1:
             return None
-        return dist.new_group(
-            [self._ranks[rank] for rank in members],
-            timeout,
-            backend=backend,
-            use_local_synchronization=self._is_local(members),
-        )
+        # A local group's name depends on how many groups the rank is in, and the script's own may make that differ.
+        ranks = [self._ranks[rank] for rank in members]
+        group = dist.new_group(ranks, timeout, backend=backend, use_local_synchronization=not self._is_everyone)
+        return group if self.rank in members else None
 
     def _group(self, stream: StreamName, members: Sequence[int]) -> Any:
         key = stream, tuple(members)
@@ -83,6 +81,9 @@ class World:
         """This rank's group for each stream and set of axes. All ranks call it."""
         summed: list[Axes] = [(SHARD,), (REPLICATE,), (REPLICATE, SHARD)]
         uses = [(GATHER, summed[0]), *((REDUCE, axes) for axes in summed)]
+        for stream, axes in uses if self._is_everyone else ():  # Every rank makes every group.
+            for first in mesh.group(0, *{REPLICATE, SHARD}.difference(axes)):
+                self._group(stream, mesh.group(first, *axes))
         groups = {(stream, axes): self._group(stream, mesh.group(self.rank, *axes)) for stream, axes in uses}
         self.set_timeout(self.sync.timeout.total_seconds())
         return groups
@@ -182,6 +183,8 @@ def _group_of(mesh: DeviceMesh) -> Any:
     ranks = tuple(sorted(mesh.mesh.flatten().tolist()))
     if len(ranks) == everyone.size():
         return everyone
+    if mesh.size(0) == len(ranks):
+        return mesh.get_group(0)
     if ranks not in (made := _SUBGROUPS.setdefault(everyone, {})):
         made[ranks] = dist.new_group(list(ranks), use_local_synchronization=True)
     return made[ranks]

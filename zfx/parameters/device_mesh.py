@@ -3,6 +3,7 @@
 import weakref
 from typing import Any
 
+import torch.distributed as dist
 from torch.distributed.tensor import DeviceMesh
 
 from zfx.errors import OptionError
@@ -36,5 +37,10 @@ def with_replicas(mesh: DeviceMesh | None, replicas: int, world: World) -> Devic
     if mesh is None or mesh.ndim > 1 or replicas == 1:
         return mesh
     if replicas not in (grids := _GRIDS.setdefault(world, {})):
-        grids[replicas] = DeviceMesh(mesh.device_type, mesh.mesh.view(replicas, -1), mesh_dim_names=MESH_AXES)
+        ranks = mesh.mesh.view(replicas, -1)
+        if world.size == dist.get_world_size():
+            grids[replicas] = DeviceMesh(mesh.device_type, ranks, mesh_dim_names=MESH_AXES)
+        else:  # It is `mesh["replicate"]`. The constructor would need all ranks of the job to make the same groups.
+            groups = [mesh.get_group(), dist.new_group([dist.get_rank()], use_local_synchronization=True)]
+            grids[replicas] = DeviceMesh.from_group(groups, mesh.device_type, ranks, mesh_dim_names=MESH_AXES)
     return grids[replicas]

@@ -14,6 +14,7 @@ from torch.distributed.checkpoint import state_dict as dcp_state
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 import zfx
+from tests.ranks import fresh_ranks
 from tests.training import assert_same_weights, batch_for, check_parity, own_loss, seeded
 from tests.zfx.access.test_edits import on_both
 from tests.zfx.access.test_reads import pickled, unpickled
@@ -269,3 +270,30 @@ def use_device_meshes():
 
 def test_device_meshes(ranks):
     ranks(4).run(use_device_meshes)
+
+
+def train_on_the_replicate_axis():
+    mesh = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))["replicate"]
+    model, reference = pair({"mesh": mesh, "stage": 3})
+    own_loss(model, batch_for(images, 0, dist.get_rank())).backward()
+    for rank in mesh.mesh.tolist():
+        (own_loss(reference, batch_for(images, 0, rank)) / 2).backward()
+    for subject in (model, reference):
+        nn.utils.clip_grad_norm_(subject.parameters(), 0.1)
+        torch.optim.SGD(subject.parameters(), lr=0.1).step()
+    torch.testing.assert_close(model.down.full_tensor(), reference.down)
+    assert_same_weights(model, reference)
+
+
+def test_a_mesh_of_replicas_may_be_part_of_the_job(ranks):
+    ranks(4).run(train_on_the_replicate_axis)
+
+
+def train_beside_a_group_of_the_scripts():
+    dist.new_group([0, 1])
+    check_parity(Experts, images, steps=1, **HYBRID)
+
+
+def test_hybrid_sharding_when_ranks_are_in_different_numbers_of_groups():
+    with fresh_ranks(4) as group:
+        group.run(train_beside_a_group_of_the_scripts)
