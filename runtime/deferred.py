@@ -48,7 +48,7 @@ class Deferred(Tensor):
         tensor.zfx_promise = promise
         return tensor
 
-    __torch_function__ = torch_private.no_torch_function
+    __torch_function__ = torch_private.no_torch_function  # type: ignore[assignment]
 
     @classmethod
     @torch_private.without_dynamo

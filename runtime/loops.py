@@ -36,7 +36,7 @@ def _lowered(body: Body, device: torch.device) -> Function:
         code = generate(
             graph, schedule(graph, Phase.FORWARD, aliases), aliases, CPU_OPS if device.type == "cpu" else None
         )
-        names = code.constants | {"fused": run_segment}
+        names: dict[str, Any] = code.constants | {"fused": run_segment}
         names["zeros"] = lambda shape, dtype: torch.zeros(shape, dtype=dtype, device=device)
         exec(compile(code.source, f"<zfx {body}>", "exec"), names)
         _LOWERED[body.key, device] = lambda values: names["forward"](values, {}, {})[0]

@@ -7,7 +7,6 @@ from torch.fx import Graph
 from zfx.ir import ops
 from zfx.ir.effects import remove_dead_code
 from zfx.ir.graph import copy_graph, find, operands
-from zfx.ir.loop import Loop
 from zfx.ir.pass_spec import declare
 from zfx.ir.setting import Setting
 from zfx.passes.compute.cross_entropy import cross_entropy
@@ -18,7 +17,7 @@ from zfx.passes.compute.fuse import fuse
 def fuse_loops(graph: Graph, setting: Setting) -> Graph:
     bodies: dict[str, Graph] = {}
     for node in find(graph, ops.loop):
-        loop: Loop = operands(node)[0]
+        loop = operands(node)[0]
         if loop.key not in bodies:
             bodies[loop.key] = fuse(remove_dead_code(cross_entropy(copy_graph(loop.graph), setting)), setting)
         node.update_arg(0, replace(loop, graph=bodies[loop.key]))

@@ -42,4 +42,4 @@ def is_zero(argument: Any) -> bool:
     if not isinstance(argument, Node):
         return argument == 0
     name = name_of(argument)
-    return name in ZEROS or (name == "scalar_tensor" and argument.args[0] == 0)
+    return name in ZEROS or (name == "scalar_tensor" and is_zero(argument.args[0]))

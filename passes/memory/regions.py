@@ -204,8 +204,9 @@ class Region:
             maker = operands(node)[0] if node.target is operator.getitem else node
             for source, own in self.splits[maker].inputs.items():
                 pending += self.add(source, own) if source not in self and may_enter(source) else []
-            for user in node.users if (axis := self.axis(node)) else ():
-                pending += self.add(user, axis, node) if user not in self and may_enter(user) else []
+            if axis := self.axis(node):
+                for user in node.users:
+                    pending += self.add(user, axis, node) if user not in self and may_enter(user) else []
 
     def close(self, members: Collection[Node], but: Node | None = None) -> None:
         """Takes in what lies between these members, and checks that all fit together."""

@@ -63,7 +63,7 @@ def with_shape(value: Value, sizes: Iterable[Size]) -> Value:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    return math.prod(sizes, start=ONE)  # type: ignore[call-overload]
+    return math.prod(sizes, start=ONE)
 
 
 def _normal(expression: Any) -> Any:

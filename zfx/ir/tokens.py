@@ -98,7 +98,9 @@ def _through_reshape(node: Node, axis: Axis, through: Node | None) -> Split | No
         return None
     before, after = (source, node) if through else (node, source)
     other = _reshaped(axis, sizes_of(value_of(before)), sizes_of(value_of(after)))
-    return other and (Split({source: axis}, (other,)) if through else Split({source: other}, (axis,)))
+    if other is None:
+        return None
+    return Split({source: axis}, (other,)) if through else Split({source: other}, (axis,))
 
 
 def _reshaped(axis: Axis, before: list[Size], after: list[Size]) -> Axis | None:
