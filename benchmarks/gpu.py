@@ -1,4 +1,4 @@
-"""Runs the GPU tests, the update benchmark and the step benchmark, and prints their tables, in under 10 minutes.
+"""Runs the GPU tests and the benchmarks of the update, a step and a long sequence, in under 10 minutes.
 
     python benchmarks/gpu.py
 
@@ -34,10 +34,12 @@ class Part:
 def parts(gpus: int) -> list[Part]:
     # Unfused systems go first: if compiling uses up the time, their rows are already written.
     step = ["benchmarks/step.py", "--device", "cuda", "--cases", "main", "--ranks", str(gpus), "--steps", "20"]
+    long = ["benchmarks/long_sequence.py", "--device", "cuda", "--ranks", str(gpus)]
     return [
-        Part("tests", ["-m", "pytest", "-m", "gpu", "-q"], 240, 10),
-        Part("update", ["benchmarks/update.py", "--device", "cuda", "--no-deepspeed"], 60, 40),
-        Part("step", [*step, "--stages", "2", "3", "--systems", "zfx", "fsdp2", "floor", *out("step")], 180, 40),
+        Part("tests", ["-m", "pytest", "-m", "gpu", "-q"], 180, 10),
+        Part("update", ["benchmarks/update.py", "--device", "cuda", "--no-deepspeed"], 30, 40),
+        Part("step", [*step, "--stages", "2", "3", "--systems", "zfx", "fsdp2", "floor", *out("step")], 150, 40),
+        Part("long", [*long, "--tokens", "32768", "--steps", "5", *out("long.json"), "zfx", "fsdp2"], 90, 20),
         Part("fused", [*step, "--stages", "3", "--systems", "zfx-fused", "fsdp2-compiled", *out("fused")], 300, 40),
     ]
 

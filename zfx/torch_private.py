@@ -254,6 +254,25 @@ def hook_leaf(leaf: torch.Tensor, hook: Callable[..., Any]) -> None:
         leaf._backward_hooks = collections.OrderedDict({-1: hook})
 
 
+# CUDA streams. torch's public calls look the device up anew each time, which takes longer than a launch.
+
+
+def stream_handle(device: int) -> int:
+    """The driver's handle of the current stream."""
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
+def run_on_stream(stream: "torch.cuda.Stream", work: Callable[[], object]) -> None:
+    device, (previous, index, kind) = torch._C._cuda_getDevice(), torch._C._cuda_getCurrentStream(stream.device_index)
+    torch._C._cuda_setStream(stream.stream_id, index, kind)
+    try:
+        work()
+    finally:
+        torch._C._cuda_setStream(previous, index, kind)
+        if device != index:  # Setting a stream sets its device.
+            torch._C._cuda_setDevice(device)
+
+
 # Modules.
 
 
@@ -421,6 +440,11 @@ def new_fake_mode(symbolic: bool) -> FakeTensorMode:
 def symbolic_kernels(mode: FakeTensorMode) -> Any:
     """Many C++ meta kernels would fix a symbolic size, where their Python twins don't."""
     return contextlib.nullcontext() if mode.shape_env is None else torch._C._EnablePythonDispatcher()
+
+
+def symbolic_composites(mode: FakeTensorMode) -> Any:
+    """Before torch 2.13, ops such as `linear` fix a symbolic size while they decompose, ahead of any dispatch mode."""
+    return symbolic_kernels(mode) if torch.__version__ < "2.13" else contextlib.nullcontext()
 
 
 @contextlib.contextmanager

@@ -26,7 +26,7 @@ class LaunchOrder:
 
     def admit(self, group: Any, kind: Hashable) -> None:
         """Comes just before a collective on the current stream. Those of one `kind` take the same algorithm."""
-        known, stream = self._known.setdefault(group, set()), torch.cuda.current_stream(self._device)
+        known, stream = self._known.setdefault(group, set()), torch.cuda.current_stream(self._device.index)
         if kind not in known:
             # NCCL connects an algorithm at its first use. That allocates, and must not meet another group's kernels.
             known.add(kind)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from zfx import torch_private
 from zfx.ir.values import StreamName
 from zfx.runtime import interrupts
 from zfx.runtime.device.huge_pages import empty_on_host
@@ -132,11 +133,13 @@ class CudaStream:
         self._device, self._own, self._failure = device, own, failure
 
     def _stream(self) -> "torch.cuda.Stream":
-        return torch.cuda.current_stream(self._device) if self._own is None else self._own
+        return torch.cuda.current_stream(self._device.index) if self._own is None else self._own
 
     def submit(self, work: Work) -> None:
-        with torch.cuda.stream(self._own):
+        if self._own is None:
             work()
+        else:
+            torch_private.run_on_stream(self._own, work)
 
     def record(self) -> Event:
         return self._stream().record_event(_new_event())

@@ -5,6 +5,7 @@ from abc import abstractmethod
 import torch
 from torch import Tensor
 
+from zfx import torch_private
 from zfx.runtime.kernels.compiled import LAYOUTS, TILE, WORK, CompiledKernels, address
 from zfx.runtime.kernels.driver import Module
 from zfx.runtime.kernels.interface import Unavailable
@@ -52,7 +53,7 @@ class CudaKernels(GridKernels):
         self._module = Module(device.index, architecture, KERNEL_NAMES)
 
     def _current_stream(self) -> int:
-        return torch.cuda.current_stream(self.device).cuda_stream
+        return torch_private.stream_handle(self.device.index)
 
     def _upload(self, tiles: Tensor) -> Tensor:
         # A copy from pageable memory may wait for the stream. torch holds a pinned block until its copy is done.

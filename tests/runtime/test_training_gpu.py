@@ -1,13 +1,18 @@
 """Training on CUDA, against plain PyTorch on the CPU."""
 
+from unittest import mock
+
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import zfx
+from tests.cuda.op_cases import CASES, Around
 from tests.ranks import fresh_ranks
 from tests.runtime.test_streams import MODES, SMALL, Branching
-from tests.training import Awkward, batch_for, own_loss, parity, seeded, tokens
+from tests.training import Awkward, batch_for, opaque_regions, own_loss, parity, seeded, tokens
+from zfx.runtime import kernels
 
 pytestmark = pytest.mark.gpu
 CLOSE = {"tolerance": 2e-4, **SMALL}
@@ -22,11 +27,11 @@ class Recurrent(nn.Module):
         return {"loss": self.lstm(self.embed(tokens))[0].square().mean()}
 
 
-@pytest.fixture(scope="module", params=[1, 2, 3], ids=lambda size: f"{size} GPUs")
+@pytest.fixture(scope="module", params=[1, 2, 3, 4], ids=lambda size: f"{size} GPUs")
 def gpus(request):
     if torch.cuda.device_count() < request.param:
         pytest.skip(f"needs {request.param} CUDA devices, and torch finds {torch.cuda.device_count()}")
-    with fresh_ranks(request.param, "cpu:gloo,cuda:nccl") as group:
+    with fresh_ranks(request.param, "cpu:gloo,cuda:nccl" if request.param == 3 else "nccl") as group:
         yield group
 
 
@@ -86,3 +91,74 @@ def edit_offloaded_weights():
 
 def test_editing_weights(gpus):
     gpus.run(edit_offloaded_weights)
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+def test_parity_with_replicas(gpus, stage):
+    if gpus.size % 2:
+        pytest.skip("needs an even number of CUDA devices")
+    mesh = {"replicate": 2, "shard": gpus.size // 2}
+    gpus.run(parity, stage=stage, mesh=mesh, micro_batches=2, no_sync=True, clip=0.5, **CLOSE)
+
+
+def test_torchs_clipping_of_offloaded_gradients(gpus):
+    gpus.run(parity, family="torch", clip=0.5, **CLOSE, **MODES["2, cpu"])
+
+
+def parity_with_torchs_ops():
+    with mock.patch.object(kernels, "_load", kernels.TorchKernels):
+        parity(stage=3, clip=0.5, **CLOSE)
+
+
+def test_parity_without_zfxs_kernels(gpus):
+    gpus.run(parity_with_torchs_ops)
+
+
+def test_parity_when_copies_wait_for_the_host():
+    def wide():
+        return nn.Sequential(*(nn.Linear(256, 256) for _ in range(6)))
+
+    def loss_of(model, batch):
+        return model(batch).square().mean()
+
+    options = {"stage": 3, "offload_optimizer": "cpu", "offload_params": "cpu", "staging_size": 4096}
+    parity(wide, lambda generator, *_: torch.randn(8, 256, generator=generator), loss_of, tolerance=2e-4, **options)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_a_frequent_tokens_gradient_is_summed_in_fp32(precision):
+    model = zfx.compile(nn.Embedding(64, 32), precision=precision, loss_scale=zfx.options.LossScale(initial=1.0))
+    rows = (torch.rand(8192, device="cuda") ** 8 * 64).long()
+    model(rows).float().sum().backward()
+    counts = rows.bincount(minlength=64).float()[:, None].expand(64, 32)
+    torch.testing.assert_close(model.weight.grad, counts, atol=0, rtol=1e-2)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 5e-3), ("bf16", 1e-1), ("fp16", 2e-2)])
+@pytest.mark.parametrize("case", CASES)
+def test_ops_that_only_cuda_takes(case, precision, tolerance):
+    make_layer, call, shape, _ = CASES[case]
+    plain, model = (seeded(lambda: Around(make_layer(), call, is_eager=False)).cuda() for _ in range(2))
+    zfx.compile(model, precision=precision, loss_scale=zfx.options.LossScale(initial=1.0))
+    x = torch.randn(shape, device="cuda")
+    for subject in (plain, model):
+        subject(x).backward()
+    ours, theirs = (torch.cat([p.grad.flatten() for p in subject.parameters()]) for subject in (model, plain))
+    assert (ours - theirs).norm() <= tolerance * theirs.norm()
+
+
+@pytest.mark.parametrize("variant", ["unfused", "fused", "liger"])
+def test_llamas_gradients_at_varying_lengths(variant):
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=512, num_hidden_layers=2, use_cache=False, **sizes)
+    plain, model = (seeded(lambda: transformers.LlamaForCausalLM(config)).cuda() for _ in range(2))
+    for layer in model.model.layers if variant == "liger" else ():
+        layer.input_layernorm = pytest.importorskip("liger_kernel.transformers").LigerRMSNorm(128)
+    zfx.compile(model, stage=3, precision="bf16", fuse=variant == "fused")
+    for length in (24, 40, 56):
+        batch = torch.randint(0, 512, (2, length), device="cuda")
+        for subject in (plain, model):
+            subject(input_ids=batch, labels=batch).loss.backward()
+    assert variant == "liger" or not opaque_regions(model)
+    for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+        assert (ours.grad - theirs.grad).norm() <= 5e-2 * theirs.grad.norm()

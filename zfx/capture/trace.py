@@ -311,6 +311,7 @@ class _Tracer:
             torch_private.without_dispatch_modes(),
             torch_private.without_saved_tensor_hooks(),
             torch_private.quiet_fake_tensors(),
+            torch_private.symbolic_composites(self.recorder.fakes.mode),
             self.entry.interception.handled_by(self),
         ):
             try:

@@ -1,0 +1,239 @@
+"""What a steady step issues to the driver."""
+
+import functools
+import sys
+import threading
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+from tests.cuda.jobs import Training, llama, rank_0_of, text
+from tests.cuda.log import driver, logged
+from tests.cuda.races import races, unordered_collectives
+from tests.training import opaque_regions
+from tests.zfx.test_collectives import exchange
+from zfx.engine.compiled_model import Engine
+from zfx.ir.graph import Cursor, find
+from zfx.ir.values import StreamName
+from zfx.runtime import kernels
+from zfx.runtime.comm import launch_order
+from zfx.runtime.device.streams import CudaStream, HostEvent
+from zfx.runtime.kernels.compiled import LAYOUTS
+
+SMALL = {"bucket_size": 100_000, "staging_size": 16_384}
+HYBRID = {"replicate": 2, "shard": 2}
+ON_DEVICE = [
+    {"stage": 0},
+    {"stage": 1, "precision": "fp16"},
+    {"stage": 2, "reduce_dtype": "fp32"},
+    {"stage": 3},
+    {"stage": 1, "mesh": HYBRID},
+    {"stage": 3, "mesh": HYBRID, "precision": "fp32"},
+]
+OFFLOADED = [
+    {"stage": 2, "offload_optimizer": "cpu", "precision": "fp16"},
+    {"stage": 3, "offload_params": "cpu", "mesh": HYBRID},
+    {"stage": 3, "offload_optimizer": "nvme", "offload_params": "nvme"},
+]
+
+
+@pytest.fixture(autouse=True)
+def in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def training(model, **options):
+    return Training(model, **SMALL | options | ({"offload_dir": "."} if "nvme" in options.values() else {}))
+
+
+def steady_step(job, batch, micro_batches=1, steps=1, **how):
+    job.warm_up(batch, micro_batches)
+    with logged(**how) as log:
+        job.warm_up(batch, micro_batches, steps=steps)
+    return log
+
+
+@functools.cache
+def plain_step(padded=False):
+    return steady_step(Training(llama()), text(padded=padded))
+
+
+def partly_eager():
+    model = llama()
+    for module in (model.model.layers[0].mlp, model.model):
+        module.register_forward_pre_hook(lambda *_: print(end=""))
+    return model
+
+
+def assert_sound(log):
+    assert log.launches("gemm") and log.of("collective") and log.launches(*LAYOUTS)
+    assert log.null_pointers() == []
+    assert races(log) == []
+    assert unordered_collectives(log) == []
+
+
+@pytest.mark.parametrize("options", ON_DEVICE + OFFLOADED, ids=str)
+def test_a_traced_step_is_ordered_and_waits_only_to_offload(options):
+    with rank_0_of(4):
+        job = training(llama(), **options)
+        log = steady_step(job, text(), micro_batches=2, steps=2, operands=True)
+        assert not opaque_regions(job.model)
+    assert_sound(log)
+    assert options in OFFLOADED or len(log.of("sync")) <= 4 * len(plain_step().of("sync"))
+
+
+@pytest.mark.parametrize("options", [ON_DEVICE[1], ON_DEVICE[3], *OFFLOADED[:2]], ids=str)
+def test_eager_code_is_ordered(options):
+    with rank_0_of(4):
+        job = training(partly_eager(), **options)
+        log = steady_step(job, text(), steps=2, operands=True)
+        assert opaque_regions(job.model)
+    assert_sound(log)
+    assert options in OFFLOADED or len(log.of("sync")) <= 2 * len(plain_step().of("sync"))
+
+
+def test_a_step_without_its_events_has_races():
+    with rank_0_of(4), mock.patch.object(CudaStream, "wait"):
+        assert races(steady_step(training(llama(), stage=3), text(), operands=True))
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_ligers_kernels_get_real_memory(stage):
+    from liger_kernel.transformers import LigerRMSNorm, LigerSwiGLUMLP
+    from liger_kernel.transformers.model.llama import lce_forward
+
+    model = llama()
+    for layer in model.model.layers:
+        layer.input_layernorm, layer.mlp = LigerRMSNorm(model.config.hidden_size), LigerSwiGLUMLP(model.config)
+    model.forward = lce_forward.__get__(model)
+    with rank_0_of(4):
+        job = training(model, stage=stage)
+        with logged() as log:
+            job.warm_up(text())
+    assert all(map(log.launches, ("rms_norm_forward", "rms_norm_backward", "swiglu", "cross_entropy")))
+    assert log.null_pointers() == []
+
+
+def test_inductors_kernels_get_real_memory_and_save_launches():
+    with rank_0_of(4):
+        fused, unfused = (steady_step(training(llama(1), stage=3, fuse=fuse), text()) for fuse in (True, False))
+    assert fused.launches("triton_") and fused.null_pointers() == []
+    assert len(fused.launches()) < 0.75 * len(unfused.launches())
+    assert len(fused.of("sync")) <= len(plain_step().of("sync"))
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_attention_takes_the_plain_models_kernel(padded):
+    log = steady_step(training(llama(), stage=3), text(padded=padded))
+    ours, theirs = ([entry.name for entry in each.launches("flash", "fmha")] for each in (log, plain_step(padded)))
+    assert ours == theirs != []
+
+
+def test_a_frequent_tokens_gradient_is_summed_by_the_plain_models_kernel():
+    log = steady_step(training(llama(), stage=2), text())
+    ours, theirs = ([entry.name for entry in each.launches("embedding_backward")] for each in (log, plain_step()))
+    assert ours == theirs != [] and not log.launches("indexing_backward")
+
+
+class Stack(nn.Sequential):
+    """Each of its parameters has a row for each of 512 ranks."""
+
+    def __init__(self):
+        super().__init__(*(nn.Linear(512, 512) for _ in range(4)))
+
+
+def stack_on(ranks, **options):
+    with rank_0_of(ranks):
+        job = Training(Stack(), lambda model, batch: model(batch).sum(), bucket_size=600_000, **options)
+        batch = torch.ones(4, 512, dtype=torch.bfloat16, device="cuda")
+        sync = Engine.of(job.warm_up(batch, steps=6).model).store.sync
+        before = sync.rounds, sync.blocking_rounds
+        with logged() as log:
+            job.step(batch)
+        return log, sync.rounds - before[0], sync.blocking_rounds - before[1]
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+def test_launches_and_rounds_do_not_grow_with_the_ranks(stage, backend, monkeypatch):
+    monkeypatch.setenv("ZFX_KERNELS", backend)
+    monkeypatch.setattr(kernels, "_load", functools.cache(kernels._load.__wrapped__))
+    (few, *_), (many, rounds, blocking_rounds) = (stack_on(ranks, stage=stage) for ranks in (4, 512))
+    assert {entry.ranks for entry in many.of("collective")} == {512}
+    assert len(many.launches()) <= min(len(few.launches()), {"auto": 90, "torch": 450}[backend])
+    assert rounds <= 4 and blocking_rounds <= 1 and not many.of("sync")
+
+
+def test_the_kernels_need_only_what_torch_installs():
+    assert kernels.kernels_for(torch.device("cuda")).name.startswith("CUDA")
+    assert "cuda.core" not in sys.modules
+
+
+def exchange_activations(graph, setting):
+    """Sends each ReLU's result through every collective."""
+    for node in find(graph, torch.ops.aten.relu.default):
+        users, cursor, result = list(node.users), Cursor.after(node), node
+        for name in ("all_reduce", "reduce_scatter", "all_gather", "all_to_all", "send_receive"):
+            result = exchange(cursor, name, result, "shard")
+        for user in users:
+            user.replace_input_with(node, result)
+    return graph
+
+
+def test_collectives_on_activations_are_ordered():
+    model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64))
+    with rank_0_of(2):
+        options = {"stage": 3, "bucket_size": 4000, "passes": [exchange_activations]}
+        job = Training(model, lambda model, batch: model(batch).sum(), **options)
+        log = steady_step(job, torch.ones(8, 64, device="cuda"), steps=2, operands=True)
+    assert_sound(log)
+    assert log.launches("receive") and not log.of("sync")
+
+
+def test_each_kind_of_collective_connects_on_an_idle_device():
+    with rank_0_of(4):
+        job = training(llama(), stage=3, mesh=HYBRID)
+        with logged() as log:
+            job.step(text())
+    seen, running = set(), set()
+    for entry in log:
+        if entry.kind == "sync" and entry.stream is entry.event is None:
+            running.clear()
+        elif entry.kind == "collective":
+            kind = entry.communicator, entry.name, entry.reads[0][1]
+            assert kind in seen or not running, entry
+            seen.add(kind)
+            running.add(entry.communicator)
+    assert len({communicator for communicator, *_ in seen}) > 2
+
+
+def test_communicators_overlap_where_nccl_orders_their_launches(monkeypatch):
+    monkeypatch.setenv(launch_order.ORDERED_BY_NCCL, "1")
+    monkeypatch.setattr("zfx.runtime.comm.groups.launch_order", launch_order.LaunchOrder)
+    with rank_0_of(4):
+        log = steady_step(training(llama(), stage=3), text(), operands=True)
+    assert unordered_collectives(log) and races(log) == []
+
+
+def test_matmuls_are_issued_while_the_host_adds_up_gradients():
+    """The host's thread is held until the issuing thread can go no further."""
+    options = {"stage": 2, "offload_optimizer": "cpu", "bucket_size": 200_000, "staging_size": 4096}
+    with rank_0_of(4):
+        model = nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(8)))
+        job, batch = Training(model, lambda model, batch: model(batch).sum(), **options), torch.ones(4, 512).cuda()
+        host = Engine.of(job.warm_up(batch).model).store.device.streams[StreamName.HOST]
+        loss, released, stalls, wait = job.loss(model, batch), threading.Event(), [], HostEvent.synchronize
+
+        def noting(event):
+            if not threading.current_thread().name.startswith("zfx-") and not event.query():
+                stalls.append(driver().stub_log_length())
+                released.set()
+            wait(event)
+
+        with mock.patch.object(HostEvent, "synchronize", noting), logged() as log:
+            host.submit(functools.partial(released.wait, 60))
+            loss.backward()
+    # Each layer has two. When the first bucket's copies stall, the next two layers are queued.
+    assert sum(entry.name == "gemm" for entry in log[: stalls[0]]) >= 6
