@@ -31,7 +31,11 @@ def _low_beside_fp32(args: tuple) -> torch.dtype | None:
 def lower_operands(args: tuple, convert: Convert) -> tuple:
     if (low := _low_beside_fp32(args)) is None:
         return args
-    return map_aggregate(args, lambda arg: convert(arg, low) if getattr(arg, "dtype", None) is torch.float32 else arg)
+
+    def lowered(arg: Any) -> Any:
+        return convert(arg, low) if getattr(arg, "dtype", None) is torch.float32 else arg
+
+    return map_aggregate(args, lowered)
 
 
 def reconcile(op: Any, args: tuple, convert: Convert) -> tuple:
