@@ -17,7 +17,7 @@ INSTALL_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard csrc/*.cpp 
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: demo test test-cuda lint
+.PHONY: demo test test-cuda lint docs
 
 demo: $(VENV)/.installed
 	@$(VENV)/bin/zfx demo $(ARGS)
@@ -33,6 +33,10 @@ lint: $(VENV)/.installed-dev
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	.ci/typecheck
+
+docs: $(VENV)/.installed-dev
+	$(VENV)/bin/python docs/generate.py
+	$(VENV)/bin/python -m mkdocs build --strict
 
 $(VENV)/.installed: $(INSTALL_INPUTS)
 	@$(INSTALL) .

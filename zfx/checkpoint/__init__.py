@@ -1,4 +1,4 @@
-"""Sharded checkpoints. docs/checkpoints.md describes the format."""
+"""Sharded checkpoints. docs/reference/checkpoint-format.md describes the format."""
 
 from zfx.checkpoint.errors import CheckpointError
 from zfx.checkpoint.folder import latest

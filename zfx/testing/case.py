@@ -28,6 +28,13 @@ def loss_in(result: Any) -> torch.Tensor:
 
 @dataclass(frozen=True, repr=False)
 class Case:
+    """One job for `check`: a plain model on the CPU, and how to train it.
+
+    `inputs(generator, rows)` makes the arguments of a batch, and `loss` turns the model's result into a scalar.
+    `options` are the keywords of `zfx.compile`, `strategy` fixes what a memory budget might choose, and `without` names
+    optional passes to leave out. With `batches="retraced"` or `"symbolic"`, odd ranks get a larger batch.
+    """
+
     model: torch.nn.Module
     """A plain model on the CPU. It is copied, and never changed."""
     inputs: Callable[[torch.Generator, int], tuple | dict[str, Any]] | None = None

@@ -30,6 +30,8 @@ STEPS = 2  # The second one sees stale weights and moments.
 
 @dataclass(frozen=True)
 class Outcome:
+    """What `check` returns: each pass's graph, the final weights, and the bytes that a rank sends and holds."""
+
     graphs: dict[str, Graph]
     """The trace, and the graph after each pass."""
     weights: Named

@@ -34,4 +34,5 @@ class UnsupportedModule(ZfxError, ModuleNotFoundError):
 
 def unsupported(name: str) -> str:
     remedies = (remedy for pattern, remedy in _REMEDIES.items() if re.search(pattern, name, re.IGNORECASE))
-    return f"{name} is unsupported in zfx. {next(remedies, 'Use the calls that docs/deepspeed-engine.md lists')}."
+    remedy = next(remedies, "Use the calls that docs/reference/deepspeed-api.md lists")
+    return f"{name} is unsupported in zfx. {remedy}."

@@ -331,7 +331,7 @@ def test_absent_keys_that_lose_a_trainers_arguments_are_named():
 
 
 def test_the_manual_lists_every_key():
-    listed = re.findall(r"`([\w.]+)`", (Path(__file__).parents[4] / "docs/deepspeed-config.md").read_text())
+    listed = re.findall(r"`([\w.]+)`", (Path(__file__).parents[4] / "docs/reference/deepspeed-keys.md").read_text())
     names = {name for path in listed for name in path.split(".")}
     paths = [*keys.HONOURED, *keys.NO_EFFECT, *keys.REFUSED, *keys.SWITCHES]
     assert [path for path in paths if path.rpartition(".")[2] not in names] == []
