@@ -2,6 +2,7 @@
 #pragma once
 
 #include "arithmetic.h"
+#include "blocks.h"
 
 namespace zfx {
 namespace {
@@ -139,10 +140,16 @@ void run_tiles(const void* packed, Index first, Index last, double* tile_sums) {
     }
 }
 
+#include "cpu_blocks.h"
+
 CpuKernel find(const char* wanted) {
 #define ZFX_MATCH(name, ...) \
     if (!strcmp(wanted, #name)) return run_tiles<__VA_ARGS__>;
     ZFX_EACH_KERNEL(ZFX_MATCH)
+    ZFX_EACH_DEQUANTIZER(ZFX_MATCH)
+#define ZFX_MATCH_QUANTIZER(name, ...) \
+    if (!strcmp(wanted, #name)) return quantize_tiles<__VA_ARGS__>;
+    ZFX_EACH_QUANTIZER(ZFX_MATCH_QUANTIZER)
     return nullptr;
 }
 

@@ -1,5 +1,6 @@
 // How a GPU walks a tile: one block each. Compiled by NVRTC, and needs no header from the CUDA toolkit.
 #include "arithmetic.h"
+#include "blocks.h"
 
 namespace zfx {
 namespace {
@@ -144,6 +145,8 @@ ZFX_INLINE void run_tile(const typename Operation::Arguments& arguments) {
     }
 }
 
+#include "cuda_blocks.h"
+
 }  // namespace
 
 // Asking for just two resident blocks keeps ptxas from spilling to fit in a third.
@@ -152,6 +155,13 @@ ZFX_INLINE void run_tile(const typename Operation::Arguments& arguments) {
         run_tile<__VA_ARGS__>(arguments);                                                                   \
     }
 ZFX_EACH_KERNEL(ZFX_DEFINE)
+ZFX_EACH_DEQUANTIZER(ZFX_DEFINE)
+
+#define ZFX_DEFINE_QUANTIZER(name, ...)                                                                \
+    extern "C" __global__ void __launch_bounds__(THREADS, 2) name(const QuantizeArguments arguments) { \
+        quantize_tile<__VA_ARGS__>(arguments);                                                         \
+    }
+ZFX_EACH_QUANTIZER(ZFX_DEFINE_QUANTIZER)
 
 // One block, launched after a kernel that measures. A second launch needs no atomics, so the order is fixed.
 extern "C" __global__ void __launch_bounds__(THREADS) finish_norm(const Work work) {

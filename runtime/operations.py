@@ -16,6 +16,7 @@ from zfx.ir.graph import bucket_of, info, op_name, operands, phase_of, value_of
 from zfx.ir.values import Phase, Role, Tier
 from zfx.lowering.schedule import Instruction, fused_cast, stream_of
 from zfx.runtime.comm.collectives import Exchange
+from zfx.runtime.comm.quantized import QuantizedChannel
 from zfx.runtime.kernels import kernels_for
 from zfx.runtime.memory.buffers import Buffer, transfer
 from zfx.runtime.memory.moves import Move
@@ -50,6 +51,7 @@ class Operations:
             self.bucket, self.state, self.tables = bucket, store.states[bucket], store.states[bucket].tables
         if self.node.target in ops.COLLECTIVES:
             self.channel = store.channels[stream_of(self.node), info(self.node).axes]
+            self.collectives = QuantizedChannel(self.channel) if info(self.node).quantized else self.channel
             self.communicate = functools.partial(self.channel.submit, describe(self.node, store))
 
     def bind(self) -> Issue:
@@ -81,7 +83,7 @@ class Operations:
         own, whole = self.operand(shard), self.operand(target)
 
         def issue() -> None:
-            self.communicate(self.channel.all_gather, own(), whole(), self.tables)
+            self.communicate(self.collectives.all_gather, own(), whole(), self.tables)
             if self.carries is not None:
                 self.state.ready = self.stream.record()
 
@@ -125,7 +127,7 @@ class Operations:
         return issue
 
     def _reduction(self, partial: Node, target: Node, scale: float = 1.0) -> Issue:
-        term, total, channel = self.operand(partial), self.operand(target), self.channel
+        term, total, channel = self.operand(partial), self.operand(target), self.collectives
         reduce, in_place, is_state = getattr(channel, op_name(self.node)), *map(self._is_state, (partial, target))
 
         def issue() -> None:

@@ -67,6 +67,8 @@ class Options:
     """In which gradients travel and are summed. By default, the dtype in which backward made them."""
     predivide: float = 1.0
     """Gradients are divided by this before they travel, so that a sum in fp16 doesn't overflow."""
+    quantize_traffic: bool | str = False
+    """Whether gathers and reductions travel as int8. "weights" or "gradients" chooses one of the two."""
 
     def __post_init__(self) -> None:
         _require_choice("stage", self.stage, (0, 1, 2, 3, "auto"))
@@ -74,6 +76,7 @@ class Options:
         _require_choice("grad_dtype", self.grad_dtype, (*DTYPES, None))
         _require_choice("reduce_dtype", self.reduce_dtype, (*DTYPES, None))
         _require_choice("fuse", self.fuse, (False, True))
+        _require_choice("quantize_traffic", self.quantize_traffic, (False, True, "weights", "gradients"))
         _require_choice("offload_activations", self.offload_activations, ("cpu", None))
         for name in ("offload_optimizer", "offload_params"):
             _require_choice(name, getattr(self, name), ("cpu", "nvme", None))
@@ -87,6 +90,8 @@ class Options:
             raise OptionError("offload_optimizer needs sharded optimizer state: use stage 1, 2 or 3.")
         if self.offload_params and self.stage not in (3, "auto"):
             raise OptionError(f"offload_params needs sharded weights: use stage 3, not stage {self.stage}.")
+        if self.quantize_traffic == "weights" and self.stage not in (3, "auto"):
+            raise OptionError(f"quantize_traffic='weights' needs sharded weights: use stage 3, not stage {self.stage}.")
         if not all(map(callable, self.passes)):
             raise OptionError("passes must be a list of functions, each taking (graph, setting) and giving a graph.")
         if not isinstance(self.loss_scale, LossScale):
@@ -118,6 +123,10 @@ class Options:
     def working_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """The dtype that forward and backward see for a parameter or input of `dtype`."""
         return DTYPES[self.precision] if self.precision and dtype.is_floating_point else dtype
+
+    def quantizes(self, what: str) -> bool:
+        """Whether "weights" or "gradients" travel as int8."""
+        return self.quantize_traffic in (True, what)
 
     def wire_dtype(self, working: torch.dtype) -> torch.dtype:
         """The dtype in which gradients are packed and reduced."""

@@ -32,6 +32,7 @@ from zfx.passes.parallel.hybrid import hybrid
 from zfx.passes.zero.bucket import bucket
 from zfx.passes.zero.no_sync import no_sync
 from zfx.passes.zero.precision import precision
+from zfx.passes.zero.quantize_traffic import quantize_traffic
 from zfx.passes.zero.replicate import replicate
 from zfx.passes.zero.shard_gradients import shard_gradients
 from zfx.passes.zero.shard_optimizer import shard_optimizer
@@ -65,6 +66,7 @@ def built_in_passes(setting: Setting) -> dict[str, Pass]:
         (hybrid, setting.layout.replicas > 1),
         (offload, offloads),
         (no_sync, setting.accumulation is not Accumulation.SYNCED),
+        (quantize_traffic, bool(setting.options.quantize_traffic)),
         (late_waits, True),
         (fuse, setting.options.fuse),
         (fuse_loops, setting.options.fuse),

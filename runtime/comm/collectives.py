@@ -33,6 +33,7 @@ class Channel:
         self.rank: int = 0 if group is None else group.rank()
         self.size: int = 1 if group is None else group.size()
         self.peers = [(self.rank + step) % self.size for step in range(1, self.size)]
+        self.ranks_per_host = world.ranks_per_host(group)
         self.kernels = kernels_for(world.device.torch_device)
         self._scratch: torch.Tensor | None = None
         self.admit = functools.partial(world.admit, group)
@@ -86,10 +87,10 @@ class Channel:
         if is_packed(bucket, self.native):
             packed = self.scratch(bucket.whole_numel, tensor.dtype)
             self.kernels.combine(tables.rank_major(packing=True, own=True), tensor, packed)
-            self._gather_rank_major(packed.view(self.size, -1))
+            self.gather_rank_major(packed.view(self.size, -1))
             self.kernels.combine(tables.rank_major(packing=False, own=False), packed, tensor)
         elif self.native:
-            self._gather_rank_major(tensor.view(self.size, -1))
+            self.gather_rank_major(tensor.view(self.size, -1))
         else:
             # Every rank has its own copy of a scalar.
             slots = [(tag, slot) for tag, slot in enumerate(bucket.slots) if slot.shape]
@@ -99,7 +100,7 @@ class Channel:
                 [(peer, tag, _rows(tensor, slot, peer)) for peer in self.peers for tag, slot in slots],
             )
 
-    def _gather_rank_major(self, shards: torch.Tensor) -> None:
+    def gather_rank_major(self, shards: torch.Tensor) -> None:
         if self.native:
             raw = shards.view(torch.uint8)  # NCCL lacks some dtypes that frozen weights may have.
             self.admit("all_gather", raw.numel())
@@ -107,6 +108,18 @@ class Channel:
         else:
             own = shards[self.rank]
             self._exchange([(peer, 0, own) for peer in self.peers], [(peer, 0, shards[peer]) for peer in self.peers])
+
+    def all_to_all(self, sent: torch.Tensor, received: torch.Tensor, members: range) -> None:
+        """Row i goes to the ith of the members, and comes from it. The other ranks do so among themselves."""
+        if self.native:
+            rows = None if len(members) == self.size else [int(rank in members) for rank in range(self.size)]
+            self.admit("all_to_all", sent.numel(), len(members), members.step)
+            dist.all_to_all_single(received, sent, rows, rows, group=self.group)
+        else:
+            own, others = members.index(self.rank), [pair for pair in enumerate(members) if pair[1] != self.rank]
+            received[own].copy_(sent[own])
+            others = others[own:] + others[:own]
+            self._exchange([(peer, 0, sent[i]) for i, peer in others], [(peer, 0, received[i]) for i, peer in others])
 
     def reduce_scatter(self, partial: Buffer, target: Buffer, tables: Tables, **how: Any) -> None:
         bucket, tensor = tables.bucket, partial.tensor

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import socket
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from datetime import timedelta
@@ -51,6 +52,8 @@ class World:
         self._gloo_groups = self.sync.gloo_groups = [self.sync.group, *self._gloo_groups]
         self.set_timeout(self.sync.timeout.total_seconds())
         self._host_meshes: dict[DeviceMesh, DeviceMesh] = {}
+        self.hosts = dict(zip(self._ranks, self.sync.exchange(socket.gethostname(), "zfx.compile"), strict=True))
+        """By rank in the default group."""
 
     def _new_group(self, members: Sequence[int], backend: str, timeout: timedelta | None = None) -> Any:
         if len(members) == 1:
@@ -87,6 +90,13 @@ class World:
         groups = {(stream, axes): self._group(stream, mesh.group(self.rank, *axes)) for stream, axes in uses}
         self.set_timeout(self.sync.timeout.total_seconds())
         return groups
+
+    def ranks_per_host(self, group: Any) -> int:
+        """1, unless each host has as many of the group's ranks, one after another."""
+        hosts = [""] if group is None else [self.hosts[rank] for rank in dist.get_process_group_ranks(group)]
+        count = hosts.count(hosts[0])
+        is_even = len(hosts) % count == 0 and all(host == hosts[i - i % count] for i, host in enumerate(hosts))
+        return count if is_even else 1
 
     def shard_group(self, ways: int) -> Any:
         """The ranks among which this one gathers a tensor that is split `ways` ways."""

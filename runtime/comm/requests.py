@@ -14,17 +14,19 @@ class Kind(IntEnum):
     SCHEDULE = 1
     REFRESH = 2
     GATHER = 3
-    GATHER_FOR_BACKWARD = 4
-    REDUCE = 5
-    REDUCE_LOCAL = 6
+    GATHER_EXACTLY = 4
+    """For a read outside the model, where other gathers are quantised."""
+    GATHER_FOR_BACKWARD = 5
+    REDUCE = 6
+    REDUCE_LOCAL = 7
     """Under no_sync, within a replica."""
-    REDUCE_HELD = 7
+    REDUCE_HELD = 8
     """Of the local sums."""
-    NORM = 8
-    EXCHANGE = 9
+    NORM = 9
+    EXCHANGE = 10
     """A collective on an ordinary tensor, which no rank can serve."""
-    DONE = 10
-    TOGETHER = 11
+    DONE = 11
+    TOGETHER = 12
 
     @property
     def reduces(self) -> bool:

@@ -19,12 +19,17 @@ FORMAT_CODES = {dtype: code for code, dtype in enumerate(FORMATS)}
 # Every kernel takes WORK, followed by one of the others.
 WORK = struct.Struct("PqPP")
 COMBINE = struct.Struct("PPPqqPdq")
+QUANTIZE = struct.Struct("PqqP")
+DEQUANTIZE = struct.Struct("PqqPPdq")
 NORM = struct.Struct("P")
 ADAM = struct.Struct("PP3PPqPPP4d2q")
 SGD = struct.Struct("PP3PPqPPP3d2q")
 
 LAYOUTS = {
     **{f"combine_{source}_{target}": COMBINE for source in FORMATS.values() for target in FORMATS.values()},
+    **{f"quantize_{source}": QUANTIZE for source in FORMATS.values()},
+    "requantize": QUANTIZE,
+    **{f"dequantize_{target}": DEQUANTIZE for target in FORMATS.values()},
     **{f"norm_{source}": NORM for source in FORMATS.values()},
     **{f"adam_{grad}": ADAM for grad in FORMATS.values()},
     **{f"sgd_{grad}": SGD for grad in FORMATS.values()},
@@ -69,6 +74,24 @@ class CompiledKernels(TorchKernels):
             address(source), address(target), address(parts), count, stride, address(scale_by), scale, add
         )
         self._run(f"combine_{read}_{written}", table, arguments, address(norm))
+
+    def _quantize(self, table: Table, source: Tensor, blocks: Tensor) -> None:
+        kernel = "requantize" if source.ndim == 3 else f"quantize_{FORMATS[source.dtype]}"
+        count, stride = source.shape[:2] if source.ndim == 3 else (0, 0)
+        self._run(kernel, table, QUANTIZE.pack(address(source), count, stride, address(blocks)), 0)
+
+    def _dequantize(
+        self,
+        table: Table,
+        parts: Tensor,
+        target: Tensor,
+        scale: float,
+        scale_by: Tensor | None,
+        add: bool,
+        norm: Tensor | None,
+    ) -> None:
+        arguments = DEQUANTIZE.pack(address(parts), *parts.shape[:2], address(target), address(scale_by), scale, add)
+        self._run(f"dequantize_{FORMATS[target.dtype]}", table, arguments, address(norm))
 
     def _squared_norm(self, table: Table, source: Tensor, out: Tensor) -> None:
         read = FORMATS.get(source.dtype)

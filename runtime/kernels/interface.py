@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from zfx.errors import OptionError, ZfxError
+from zfx.ir.blocks import BLOCK, BLOCK_BYTES, QUANTIZABLE
 from zfx.runtime.kernels.rules import Rule
 from zfx.runtime.kernels.table import Table
 
@@ -108,6 +109,48 @@ class Kernels(ABC):
         self._check_scalar("lr", lr)
         self._update(rule, table, master, grad, moments, weight, steps, lr, control)
 
+    def quantize(self, table: Table, source: Tensor, blocks: Tensor) -> None:
+        """For each row `(length, s, b)`, writes the blocks from code `b` on, which is the first of its block.
+
+        `blocks` has the shape `[count, BLOCK_BYTES]`. A source that is several such, stacked, stands for their sum.
+        """
+        extents = _extents(table, 3)
+        self._check_blocks("blocks", blocks[None], extents[1])
+        if source.ndim == 3:
+            self._check_blocks("source", source, extents[0])
+        else:
+            self._check("source", source, extents[0], None if source.dtype in QUANTIZABLE else torch.float32)
+        self._quantize(table, source, blocks)
+
+    def dequantize(
+        self,
+        table: Table,
+        parts: Tensor,
+        target: Tensor,
+        *,
+        scale: float = 1.0,
+        scale_by: Tensor | None = None,
+        add: bool = False,
+        norm: Tensor | None = None,
+    ) -> None:
+        """Like `combine`, with the sum of stacked blocks for a source. Rows are those of `quantize`."""
+        extents = _extents(table, 3)
+        self._check("target", target, extents[0], None if target.dtype in QUANTIZABLE else torch.float32)
+        self._check_blocks("parts", parts, extents[1])
+        for role, scalar in (("scale_by", scale_by), ("norm", norm)):
+            if scalar is not None:
+                self._check_scalar(role, scalar)
+        self._dequantize(table, parts, target, scale, scale_by, add, norm)
+
+    def _check_blocks(self, role: str, parts: Tensor, extent: int) -> None:
+        fits = parts.ndim == 3 and len(parts) and parts.shape[1] * BLOCK >= extent and parts.shape[2] == BLOCK_BYTES
+        is_plain = parts.is_contiguous() and not parts.storage_offset() % 4
+        if not (fits and is_plain and parts.dtype == torch.uint8 and parts.device == self.device):
+            raise OptionError(
+                f"{role} must be contiguous, aligned blocks on {self.device} for at least {extent} elements; "
+                f"got {_describe(parts)}"
+            )
+
     def _check(self, role: str, tensor: Tensor, extent: int, dtype: torch.dtype | None = None) -> None:
         if (
             tensor.ndim != 1
@@ -132,6 +175,21 @@ class Kernels(ABC):
         source: Tensor,
         target: Tensor,
         parts: Tensor | None,
+        scale: float,
+        scale_by: Tensor | None,
+        add: bool,
+        norm: Tensor | None,
+    ) -> None: ...
+
+    @abstractmethod
+    def _quantize(self, table: Table, source: Tensor, blocks: Tensor) -> None: ...
+
+    @abstractmethod
+    def _dequantize(
+        self,
+        table: Table,
+        parts: Tensor,
+        target: Tensor,
         scale: float,
         scale_by: Tensor | None,
         add: bool,

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from zfx.runtime.kernels.blocks import blocks_at, decode, encode
 from zfx.runtime.kernels.interface import Kernels
 from zfx.runtime.kernels.rules import AdamRule, Rule, SgdRule
 from zfx.runtime.kernels.table import Table
@@ -107,6 +108,30 @@ class TorchKernels(Kernels):
             if total is not None:
                 total += _sum_of_squares(stored)
         if norm is not None and total is not None:
+            norm.data.copy_(total)
+
+    def _quantize(self, table: Table, source: Tensor, blocks: Tensor) -> None:
+        for read, codes in self._pieces(table):
+            encode(decode(source, read) if source.ndim == 3 else source.data[read], blocks_at(blocks, codes))
+
+    def _dequantize(
+        self,
+        table: Table,
+        parts: Tensor,
+        target: Tensor,
+        scale: float,
+        scale_by: Tensor | None,
+        add: bool,
+        norm: Tensor | None,
+    ) -> None:
+        factor = scale if scale_by is None else scale_by.data.reshape(()) * scale
+        total = torch.zeros((), dtype=torch.float64, device=self.device)
+        for written, codes in self._pieces(table):
+            values, stored = decode(parts, codes) * factor, target.data[written]
+            stored.copy_(values + stored if add else values)
+            if norm is not None:
+                total += _sum_of_squares(stored)
+        if norm is not None:
             norm.data.copy_(total)
 
     def _squared_norm(self, table: Table, source: Tensor, out: Tensor) -> None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from zfx.ir.blocks import BLOCK, blocks_in
 from zfx.ir.layout import Bucket, Slot
 from zfx.ir.values import Form, Span, Value
 from zfx.runtime.device.huge_pages import empty_on_host
@@ -87,6 +88,20 @@ class Tables:
                     if slot.shape or packing:
                         rows.append((slot.length(part), *(ends if packing else ends[::-1])))
             self._tables[key] = Table(rows)
+        return self._tables[key]
+
+    def in_blocks(self, base: int | None, *, all_ranks: bool = False, scalars: bool = True) -> Table:
+        """Between a buffer and the blocks of this rank's shard, or those of one shard after another."""
+        key = ("blocks", base, all_ranks, scalars)
+        if key not in self._tables:
+            rows, code = [], 0
+            for turn, part in enumerate(range(self.bucket.ways) if all_ranks else [self.part]):
+                shift = 0 if base is None else turn * self.bucket.shard_numel
+                for slot in self.bucket.slots:
+                    if slot.shape or scalars:
+                        rows.append((slot.length(part), shift + self.place(slot, base, part), code))
+                    code += blocks_in(slot) * BLOCK
+            self._tables[key] = Table(rows or [(0, 0, 0)])
         return self._tables[key]
 
     def view(self, buffer: Buffer, index: int, tensor: torch.Tensor) -> torch.Tensor:

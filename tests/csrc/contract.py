@@ -10,6 +10,7 @@ from dataclasses import asdict
 import pytest
 import torch
 
+from tests.csrc.block_contract import BlockContract
 from zfx.runtime.kernels import AdamRule, SgdRule, Table
 from zfx.runtime.kernels.compiled import TILE
 
@@ -74,7 +75,7 @@ def every_16_bit_pattern(dtype, device):
 alignments = pytest.mark.parametrize("together", [True, False], ids=["aligned-together", "misaligned"])
 
 
-class Contract:
+class Contract(BlockContract):
     @alignments
     @pytest.mark.parametrize(("read", "written"), list(itertools.product(FLOATS, FLOATS)), ids=str)
     def test_combine(self, kernels, read, written, together):

@@ -40,14 +40,18 @@ void pause_as(State state) {
 
 void __syncthreads() { pause_as(AT_BARRIER); }
 
-double __shfl_down_sync(unsigned, double value, int distance) {
+double shuffle(double value, unsigned from) {
     const unsigned self = threadIdx.x, round = fibers[self].shuffles++;
     fibers[self].offered[round % 2] = value;
     pause_as(RUNNING);
-    if (self % 32 + distance >= 32) return value;
-    if (fibers[self + distance].shuffles <= int(round)) abort();  // a lane in the mask took no part
-    return fibers[self + distance].offered[round % 2];
+    if (from / 32 != self / 32) return value;
+    for (unsigned lane = self / 32 * 32; lane < self / 32 * 32 + 32; ++lane)
+        if (fibers[lane].shuffles <= int(round)) abort();  // a lane in the mask took no part
+    return fibers[from].offered[round % 2];
 }
+
+double __shfl_down_sync(unsigned, double value, int distance) { return shuffle(value, threadIdx.x + distance); }
+float __shfl_xor_sync(unsigned, float value, int bits) { return shuffle(value, threadIdx.x ^ bits); }
 
 #include "kernels.cu"
 
@@ -124,6 +128,8 @@ int main() {
         kernel_body = nullptr;
 #define BIND(name, ...) if (wanted == #name) kernel_body = bound(zfx::name, packed);
         ZFX_EACH_KERNEL(BIND)
+        ZFX_EACH_QUANTIZER(BIND)
+        ZFX_EACH_DEQUANTIZER(BIND)
         BIND(finish_norm)
         if (!blocks) abort();  // CUDA refuses an empty grid
         for (blockIdx.x = blocks; blockIdx.x--;) run_block(threads);

@@ -32,8 +32,8 @@ def test_no_kernel_spills_or_warns(built):
 def test_accesses_are_16_bytes_wide_and_nothing_is_fused(built):
     for name in LAYOUTS:
         ptx = built[1][name]
-        assert re.search(r"ld\.global(\.nc)?\.v4\.[buf]32", ptx), name
-        assert name.startswith("norm") or re.search(r"st\.global\.v4\.[buf]32", ptx), name
+        assert name == "requantize" or re.search(r"ld\.global(\.nc)?\.v4\.[buf]32", ptx), name
+        assert name.startswith(("norm", "quantize", "requantize")) or re.search(r"st\.global\.v4\.[buf]32", ptx), name
         assert not re.search(r"\bfma\.|\.approx|\.ftz|\batom\.", ptx), name
 
 

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tests.cuda.stub import VARIABLE
+from zfx.ir.blocks import BLOCK, BLOCK_BYTES
 from zfx.runtime.kernels.compiled import FORMATS, LAYOUTS, TILE, WORK
 from zfx.runtime.kernels.cpu import CpuKernels
 
@@ -87,7 +88,7 @@ def logged(operands=False):
         if entry.name in LAYOUTS:
             arguments = bytes.fromhex(entry.arguments)
             tiles, count, norm, _ = WORK.unpack_from(arguments)
-            width = {"combine": 3, "norm": 2}.get(entry.name.split("_")[0], 5)
+            width = 3 if "quantize" in entry.name else {"combine": 3, "norm": 2}.get(entry.name.split("_")[0], 5)
             rows = (ctypes.c_int64 * width * count).from_address(tiles)
             entry.reads, entry.writes = _touched_by(entry.name, rows, arguments[WORK.size :], norm)
 
@@ -100,6 +101,17 @@ def _touched_by(kernel, rows, arguments, norm):
     def column(index, address, size):
         return [(address + row[index] * size, row[0] * size) for row in rows]
 
+    def blocks(index, address, count=1, stride=0):
+        starts = [address + part * stride * BLOCK_BYTES for part in range(count)]
+        return [
+            (at + row[index] // BLOCK * BLOCK_BYTES, -(-row[0] // BLOCK) * BLOCK_BYTES) for at in starts for row in rows
+        ]
+
+    if job in ("quantize", "requantize"):
+        return column(1, values[0], *sizes) if sizes else blocks(1, *values[:3]), blocks(2, values[3])
+    if job == "dequantize":
+        reads, writes = blocks(2, *values[:3]), column(1, values[3], *sizes)
+        return reads + [(values[4], 4)] * bool(values[4]), writes + [(norm, 4)] * bool(norm)
     if job == "norm":
         return column(1, values[0], sizes[0]), [(norm, 4)]
     if job == "combine":

@@ -19,6 +19,7 @@ from zfx.ir.graph import Cursor, find
 from zfx.ir.values import StreamName
 from zfx.runtime import kernels
 from zfx.runtime.comm import launch_order
+from zfx.runtime.comm.groups import join_world
 from zfx.runtime.device.streams import CudaStream, HostEvent
 from zfx.runtime.kernels.compiled import LAYOUTS
 
@@ -92,6 +93,17 @@ def test_eager_code_is_ordered(options):
         assert opaque_regions(job.model)
     assert_sound(log)
     assert options in OFFLOADED or len(log.of("sync")) <= 2 * len(plain_step().of("sync"))
+
+
+@pytest.mark.parametrize("options", [{"stage": 0}, {"stage": 3, "mesh": HYBRID, "offload_params": "cpu"}], ids=str)
+def test_quantized_traffic_is_ordered_within_hosts_and_between_them(options):
+    with rank_0_of(4):
+        join_world(None, None)[0].hosts.update({rank: str(rank // 2) for rank in range(4)})
+        job = training(llama(layers=1), quantize_traffic=True, **options)
+        log = steady_step(job, text(), micro_batches=2, operands=True)
+    assert_sound(log)
+    assert log.launches("quantize_bf16") and log.launches("requantize") and log.launches("dequantize_fp32")
+    assert not log.launches("reduce_scatter", "ReduceScatter")
 
 
 def test_a_step_without_its_events_has_races():

@@ -12,6 +12,7 @@ from tests.cuda.op_cases import CASES, Around
 from tests.ranks import fresh_ranks
 from tests.runtime.test_streams import MODES, SMALL, Branching
 from tests.training import Awkward, batch_for, opaque_regions, own_loss, parity, seeded, tokens
+from tests.zfx.test_quantized_traffic import ACCUMULATING, trains_within_the_rounding
 from zfx.runtime import kernels
 
 pytestmark = pytest.mark.gpu
@@ -52,6 +53,14 @@ def test_parity_of_adam(gpus, mode, family):
 def test_parity_in_16_bits(gpus, mode, precision, tolerance):
     scale = zfx.options.LossScale(initial=128.0)
     gpus.run(parity, precision=precision, tolerance=tolerance, loss_scale=scale, **SMALL, **MODES[mode])
+
+
+@pytest.mark.parametrize("two_hosts", [False, True])
+@pytest.mark.parametrize("stage", [0, 1, 3])
+def test_quantized_traffic(gpus, stage, two_hosts):
+    if gpus.size == 1:
+        pytest.skip("one rank sends nothing")
+    gpus.run(trains_within_the_rounding, stage=stage, two_hosts=two_hosts, tolerance=2e-4, **ACCUMULATING)
 
 
 @pytest.mark.parametrize("make_model", [Awkward, Recurrent])

@@ -5,6 +5,7 @@ second way to gather, reduce, offload or cast.
 """
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -109,35 +110,38 @@ class BucketPrograms:
 
     def use(self, setting: Setting) -> None:
         self._setting = setting.but(optimizer_state=())
-        self._steps: dict[Accumulation, dict[tuple[Phase, int | None], list[Node]]] = {}
-        self._programs: dict[tuple[Phase, int | None, Accumulation], BucketProgram] = {}
+        self._steps: dict[tuple[Accumulation, bool], dict[tuple[Phase, int | None], list[Node]]] = {}
+        self._programs: dict[tuple[Phase, int | None, Accumulation, bool], BucketProgram] = {}
 
     # Compiling.
 
-    def _program(self, phase: Phase, bucket: int | None, way: Accumulation = Accumulation.SYNCED) -> BucketProgram:
-        if (phase, bucket, way) not in self._programs:
+    def _program(
+        self, phase: Phase, bucket: int | None, way: Accumulation = Accumulation.SYNCED, exact: bool = False
+    ) -> BucketProgram:
+        if (key := (phase, bucket, way, exact)) not in self._programs:
             graph, end = empty_graph()
             Cursor(end, Phase.FORWARD).add(ops.results, [], [])
             cursor, copies = Cursor(end, phase), dict[Node, Any]()
-            for node in self._nodes(way).get((phase, bucket), ()):
+            for node in self._nodes(way, exact).get((phase, bucket), ()):
                 if node.target is ops.update:
                     copies[node] = copies[operands(node)[0]]
                 elif _belongs(node) and (bucket is None or all(source in copies for source in node.all_input_nodes)):
                     copies[node] = cursor.copy(node, copies.get)
             if phase is Phase.UPDATE and bucket is not None:
                 self._complete_refresh(cursor, bucket)
-            self._programs[phase, bucket, way] = BucketProgram(graph, phase, self.store)
-        return self._programs[phase, bucket, way]
+            self._programs[key] = BucketProgram(graph, phase, self.store)
+        return self._programs[key]
 
-    def _nodes(self, way: Accumulation) -> dict[tuple[Phase, int | None], list[Node]]:
-        if way not in self._steps:
-            setting, nodes = self._setting.but(accumulation=way), dict[Any, list[Node]]()
+    def _nodes(self, way: Accumulation, exact: bool) -> dict[tuple[Phase, int | None], list[Node]]:
+        if (way, exact) not in self._steps:
+            options = replace(self._setting.options, quantize_traffic=False) if exact else self._setting.options
+            setting, nodes = self._setting.but(accumulation=way, options=options), dict[Any, list[Node]]()
             passes = {name: each for name, each in built_in_passes(setting).items() if name not in OPTIONAL}
             for node in rewrite(skeleton(setting.layout), setting, passes).nodes:
                 if node.op == "call_function":
                     nodes.setdefault((phase_of(node), bucket_of(_subject(node))), []).append(node)
-            self._steps[way] = nodes
-        return self._steps[way]
+            self._steps[way, exact] = nodes
+        return self._steps[way, exact]
 
     def _complete_refresh(self, cursor: Cursor, bucket: int) -> None:
         """A frozen bucket has no update from which to take its gather."""
@@ -161,12 +165,15 @@ class BucketPrograms:
 
     # Weights.
 
-    def gather(self, bucket: int, kind: Kind | None) -> Launch:
+    def gather(self, bucket: int, kind: Kind | None, exact: bool = False) -> Launch:
         """Starts gathering a bucket into new memory. Without a `kind`, it is another rank's turn."""
-        program = self._program(Phase.FORWARD, bucket)
+        exact = exact and self._setting.options.quantizes("weights")
+        program = self._program(Phase.FORWARD, bucket, exact=exact)
         launch = program.prepare()
         if kind is not None:
-            self.store.sync.take_turn(Request(kind, self.store.id, bucket), program.doing)
+            self.store.sync.take_turn(
+                Request(Kind.GATHER_EXACTLY if exact else kind, self.store.id, bucket), program.doing
+            )
         return program.launch(launch)
 
     def refresh(self, bucket: int) -> None:
@@ -250,7 +257,7 @@ class BucketPrograms:
         elif request.kind is Kind.REFRESH:
             self._serve_refresh(bucket)
         elif not request.kind.reduces:
-            self._keep(self.gather(bucket, None))
+            self._keep(self.gather(bucket, None, exact=request.kind is Kind.GATHER_EXACTLY))
         else:
             gradient = self.store.gradient(bucket)
             gradient.open(set(), is_counted=True)

@@ -74,6 +74,9 @@ class _Hold(NamedTuple):
 class Gatherer:
     """Keeps the few buckets that were read last, and gathers ahead the one that came next the time before."""
 
+    exact = False
+    """Whether it gathers the weights themselves even under `quantize_traffic`."""
+
     def __init__(self, buckets: BucketPrograms, looks_ahead: bool, begin_backward: Callable[[], None]) -> None:
         self.buckets, self.store = buckets, buckets.store
         self.looks_ahead, self._begin_backward = looks_ahead, begin_backward
@@ -183,12 +186,12 @@ class Gatherer:
         if kind is Kind.GATHER_FOR_BACKWARD:
             self._begin_backward()
         self._drop(at_most=self._kept - 1)
-        launch = self._arriving.pop(bucket) if bucket in self._arriving else self.buckets.gather(bucket, kind)
+        launch = self._arriving.pop(bucket, None) or self.buckets.gather(bucket, kind, self.exact)
         self._drop_arriving()
         self._next[kind, self._last], self._last = bucket, bucket
         following = self._next.get((kind, bucket))
         if self.looks_ahead and following is not None and following not in (bucket, *self._gathered):
-            self._arriving[following] = self.buckets.gather(following, kind)
+            self._arriving[following] = self.buckets.gather(following, kind, self.exact)
         self.buckets.wait(launch)
         return launch.whole
 

@@ -177,6 +177,8 @@ def _whole_gradient(gradient: torch.Tensor) -> torch.Tensor:
 class _Gatherer(Gatherer):
     """No call's end releases what it holds, so it notices by itself when that is out of date."""
 
+    exact = True
+
     def __init__(self, buckets: BucketPrograms, begin_backward: Callable[[], None]) -> None:
         super().__init__(buckets, False, begin_backward)
         self._generations: dict[int, tuple[Any, int]] = {}

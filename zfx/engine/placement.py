@@ -43,7 +43,7 @@ def allocate_states(
         return _bytes_in(types[bucket.index], tier) - _bytes_in(before.get(bucket.index, {}), tier)
 
     world.sync.together("placing the model's state")
-    neighbours = world.sync.exchange(socket.gethostname(), "zfx.compile").count(socket.gethostname())
+    neighbours = list(world.hosts.values()).count(socket.gethostname())
     on_host, on_disk = (sum(growth(bucket, tier) for bucket in new) * neighbours for tier in (Tier.CPU, Tier.NVME))
     with world.all_or_none("placing the model's state"):
         if on_host > 0:

@@ -26,6 +26,8 @@ class Property(Flag):
     SHARDED_GRADIENTS = auto()
     SHARDED_WEIGHTS = auto()
     OFFLOADED = auto()
+    QUANTIZED = auto()
+    """Buckets travel as the options ask."""
 
 
 @dataclass(frozen=True)

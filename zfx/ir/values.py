@@ -148,3 +148,5 @@ class Info:
     module: str = ""
     axes: Axes = (SHARD,)
     """Along which a collective runs."""
+    quantized: bool = False
+    """Whether a bucket's collective sends int8 blocks."""

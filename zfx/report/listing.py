@@ -52,6 +52,7 @@ def _code(node: Node, result: Result) -> str:
     if node.target is operator.getitem:
         return f"{node.name} = {node.args[0]}[{node.args[1]}]"
     arguments = [*map(_argument, node.args), *(f"{name}={_argument(value)}" for name, value in node.kwargs.items())]
+    arguments += ["as int8"] * info(node).quantized
     call = f"{short_op_name(node)}({', '.join(arguments)})"
     return f"{node.name} = {call}" if node.users or result is not None else call
 

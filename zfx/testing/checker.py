@@ -18,7 +18,7 @@ from zfx.ir.pass_spec import Property, averaged_axes
 from zfx.ir.setting import Accumulation, Pass, Setting
 from zfx.ir.verify import infer_types, verify
 from zfx.pipeline import passes_for, spec_of
-from zfx.testing import formulas
+from zfx.testing import blocks, formulas
 from zfx.testing.case import Case, CheckFailure
 from zfx.testing.cluster import Cluster
 from zfx.testing.memory import widened
@@ -71,7 +71,7 @@ def check(
             if (each_pass or name == names[-1]) and checked != (checked := (size, list(map(_code, graphs)))):
                 with _blaming(name, size):
                     cluster = Cluster(subject, graphs, size)
-                    weights, trained = _train(cluster, tolerance or _tolerance(subject))
+                    weights, trained = _train(cluster, tolerance or _tolerance(subject), Property.QUANTIZED in given)
         with _blaming(names[-1], size):
             return Outcome(rewrites[0], weights, *_check_formulas(cluster, trained))
 
@@ -127,17 +127,21 @@ def _require_close(what: str, found: Tensor, expected: Tensor, allowed: float | 
         raise CheckFailure(f"{what} is {found[at]:.6g}{hint} at element {at}, and {expected[at]:.6g} in plain PyTorch")
 
 
-def _train(cluster: Cluster, tolerance: float) -> tuple[Named, set[str]]:
+def _train(cluster: Cluster, tolerance: float, is_quantized: bool) -> tuple[Named, set[str]]:
     """Each comparison starts from what the last one accepted, so that rounding doesn't pile up."""
     subject, case = cluster.subject, cluster.case
-    places = subject.setting.layout.places
+    setting, places = subject.setting, subject.setting.layout.places
+    in_blocks = {name: slot for name, (b, slot) in places.items() if is_quantized and blocks.takes_weights(setting, b)}
+    # A gradient makes up to three trips.
+    lost = 3 * blocks.ERROR * case.micro_batches * (is_quantized and setting.options.quantizes("gradients"))
     working = {name: weight.to(places[name][0].dtype) for name, weight in subject.initial.items()}
     plain = {name: weight.to(places[name][0].master_dtype, copy=True) for name, weight in subject.initial.items()}
     optimizer = OPTIMIZERS[case.optimizer].plain(list(plain.values()))
     for step in range(STEPS):
-        expected = subject.plain_step(working, step, len(cluster.ranks))
+        arrived = {name: blocks.gathered(working[name], slot) for name, slot in in_blocks.items()}
+        expected = subject.plain_step(working | arrived, step, len(cluster.ranks))
         found = cluster.step(step, expected.gradients)
-        _compare(found, expected, tolerance, f"in step {step + 1}")
+        _compare(found, expected, tolerance, lost, f"in step {step + 1}")
         before = {name: weight.clone() for name, weight in plain.items()}
         for name, weight in plain.items():
             weight.grad = found.gradients[name].to(weight.dtype, copy=True) if name in expected.gradients else None
@@ -162,7 +166,7 @@ def _train(cluster: Cluster, tolerance: float) -> tuple[Named, set[str]]:
     return masters, set(expected.gradients)
 
 
-def _compare(found: Observed, expected: Observed, tolerance: float, when: str) -> None:
+def _compare(found: Observed, expected: Observed, tolerance: float, lost_in_travel: float, when: str) -> None:
     for key, loss in expected.losses.items():
         whose = f"rank {key[1]}'s"
         _require_close(f"{whose} loss {when}", found.losses[key], loss, tolerance * max(abs(float(loss)), 1))
@@ -174,7 +178,7 @@ def _compare(found: Observed, expected: Observed, tolerance: float, when: str) -
     # A gradient that is small by cancellation still carries the rounding of the larger ones.
     floor = max(expected.largest_terms.values(), default=0) / 10
     for name, gradient in expected.gradients.items():
-        allowed = tolerance * max(expected.largest_terms[name], floor)
+        allowed = tolerance * max(expected.largest_terms[name], floor) + lost_in_travel * expected.largest_terms[name]
         _require_close(f"the gradient of {name} {when}", found.gradients[name], gradient, allowed)
 
 

@@ -3,8 +3,10 @@
 from collections import Counter
 from collections.abc import Collection
 
+from zfx.ir.layout import Bucket
 from zfx.ir.setting import Accumulation, Setting
 from zfx.ir.values import Tier
+from zfx.testing import blocks
 
 
 def state_bytes(setting: Setting, read: Collection[int]) -> Counter[Tier]:
@@ -33,18 +35,25 @@ def wire_bytes(setting: Setting, micro_batches: int, reads: Counter[int], reduce
     total, shards = 0.0, setting.layout.world_size // replicas
     for bucket in setting.layout.buckets:
         gathers = micro_batches * reads[bucket.index] if setting.shards_weights(bucket.index) else bucket.trainable
-        sent = bool(stage) * gathers * bucket.dtype.itemsize * (1 - 1 / shards)
+        itemsize = None if blocks.takes_weights(setting, bucket) else bucket.dtype.itemsize
+        total += bool(stage) * gathers * _sent(bucket, shards, itemsize)
         if bucket.index in reduced:
             kept = options.gradient_dtype(bucket.master_dtype)
-            each_time = once = micro_batches * options.wire_dtype(bucket.dtype).itemsize
             may_wait = setting.optimizer_tier(bucket.index) is Tier.DEVICE and (
                 options.reduce_dtype != "fp32" or kept.itemsize >= 4
             )
+            each_time = once = micro_batches, options.wire_dtype(bucket.dtype)
             if setting.accumulation is not Accumulation.SYNCED and may_wait:
-                once = kept.itemsize
-            if stage == 0:
-                sent += 2 * once * (1 - 1 / (shards * replicas))
-            else:
-                sent += (once if stage == 1 else each_time) * (1 - 1 / shards) + 2 * once * (1 - 1 / replicas) / shards
-        total += sent * bucket.whole_numel
+                once = 1, kept
+            scattered = [(once if stage == 1 else each_time, shards, False)] * bool(stage)
+            for (times, dtype), ranks, to_all in (*scattered, (once, replicas * (1 if stage else shards), True)):
+                itemsize = None if blocks.takes_gradients(setting, bucket) else dtype.itemsize
+                total += times * _sent(bucket, ranks, itemsize, to_all)
     return total
+
+
+def _sent(bucket: Bucket, ranks: int, itemsize: int | None, all_reduce: bool = False) -> float:
+    """A shard for each other rank, or in an all-reduce two pieces of one. Without an `itemsize`, in int8 blocks."""
+    pieces = ranks if all_reduce else 1
+    message = blocks.message_bytes(bucket, pieces) if itemsize is None else bucket.shard_numel * itemsize / pieces
+    return (1 + all_reduce) * (ranks - 1) * message

@@ -18,6 +18,7 @@ from zfx.ir import ops
 from zfx.ir.graph import SIZE_NAMESPACE, info, value_of
 from zfx.ir.layout import Bucket, Layout
 from zfx.ir.values import Role, Tier, Value
+from zfx.testing import blocks
 from zfx.testing.case import Case, CheckFailure
 from zfx.testing.memory import Block, Region, elements_of, identical, view_of, widened
 from zfx.testing.optimizers import OPTIMIZERS
@@ -355,10 +356,14 @@ class Rank:
             whole = torch.empty_like(target.block.tensor)
             # Every rank has a copy of a scalar, and keeps its own.
             for part in (*range(len(shards)), self.part):
-                whole[elements_of(target.block.bucket, part).in_whole] = shards[part].to(whole.dtype)
+                whole[elements_of(bucket, part).in_whole] = shards[part].to(whole.dtype)
+            for slot in bucket.slots if quantized else ():
+                weight = view_of(whole, bucket, slot.name)
+                weight.copy_(blocks.gathered(weight, slot))
             target.write(whole[target.elements.in_whole])
 
-        self.wire_bytes += (len(self._group()) - 1) * target.nbytes / len(self._group())
+        bucket, quantized = target.block.bucket, info(self.node).quantized
+        self._count_bytes(target)
         return self._start(shard, target, arrive, "gather")
 
     def reduce_scatter(self, partial: Region, target: Region, scale: float = 1.0) -> InFlight:
@@ -366,18 +371,31 @@ class Rank:
         earlier = widened(target.read()) if target.block.is_state and not in_place else 0
         # A term has the layout of what was sent, which is a shard between replicas.
         index = partial.block.region(target.span).index
+        quantized, is_gathered = info(self.node).quantized, self.node.target is ops.all_reduce
+
+        def sent(values: Tensor) -> Tensor:
+            return blocks.by_slot(values, target.elements.slot) if quantized else values
 
         def arrive(terms: list[Tensor]) -> None:
-            total = earlier + widened(torch.stack(terms)[:, index]).sum(0) * scale
+            total = torch.stack([sent(widened(term[index])) for term in terms]).sum(0)
+            total = earlier + (sent(total) if is_gathered else total) * scale
             partial.write(torch.zeros(())) if in_place else partial.poison()
             target.write(total)
 
-        self.wire_bytes += (1 - 1 / len(self._group())) * partial.nbytes
+        self._count_bytes(partial)
         return self._start(partial, target, arrive, "reduce")
 
     def all_reduce(self, partial: Region, target: Region, scale: float = 1.0) -> InFlight:
-        self.wire_bytes += (1 - 1 / len(self._group())) * partial.nbytes
+        self._count_bytes(partial)
         return self.reduce_scatter(partial, target, scale)
+
+    def _count_bytes(self, buffer: Region) -> None:
+        ranks, nbytes = len(self._group()), buffer.nbytes
+        if info(self.node).quantized:
+            nbytes = ranks * blocks.message_bytes(
+                buffer.block.bucket, ranks if self.node.target is ops.all_reduce else 1
+            )
+        self.wire_bytes += (1 - 1 / ranks) * nbytes
 
     def _moved(self, source: Tensor, sent: Tensor) -> Blocked:
         yield from ()

@@ -52,6 +52,7 @@ def cases(draw: st.DrawFn, **fixed: Any) -> Case:
         ),
         "reduce_dtype": choose("reduce_dtype", None, None, None, "fp32", "bf16"),
         "predivide": choose("predivide", None, None, None, 4.0),
+        "quantize_traffic": choose("quantize_traffic", None, None, None, True, "gradients"),
     }
     if options["offload_optimizer"] or options["offload_params"]:
         options["staging_size"] = choose("staging_size", 1)

@@ -13,7 +13,7 @@ PLAIN = dict.fromkeys(("precision", "grad_dtype", "prefetch_depth", "prefetch_si
 PLAIN |= dict.fromkeys(("offload_optimizer", "offload_params", "max_grad_norm"))
 PLAIN |= {"model": models(max_layers=3), "ranks": st.integers(1, 4), "batches": "same", "strategy": {}, "without": ()}
 PLAIN |= {"optimizer": "momentum", "micro_batches": 1, "no_sync": False}
-PLAIN |= dict.fromkeys(("mesh", "reduce_dtype", "predivide"))
+PLAIN |= dict.fromkeys(("mesh", "reduce_dtype", "predivide", "quantize_traffic"))
 NEEDS = {
     "replicas_summed_and_not_averaged": {"ranks": 2, "mesh": {"replicate": 2}},
     "local_sums_never_reduced": {"ranks": 2, "no_sync": True, "micro_batches": 2},

@@ -57,6 +57,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--precision", choices=DTYPES, help="default: bf16")
     add("--grad-dtype", choices=DTYPES, help="in which gradients accumulate (default: fp32)")
     add("--reduce-dtype", choices=DTYPES, help="in which gradients travel (default: the precision)")
+    add("--quantize-traffic", action="store_true", default=None, help="gather and reduce in int8")
     add("--optimizer", type=str.lower, choices=MOMENTS, help="default: adamw")
     add("--lora", type=positive, metavar="RANK", help="train only LoRA adapters of this rank")
     add("--lora-targets", nargs="+", metavar="MODULE", help=f"such as q_proj v_proj (default: {ALL_LINEAR})")

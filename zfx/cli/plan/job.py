@@ -82,7 +82,7 @@ class Estimator:
     def keywords(self, job: Job) -> dict[str, Any]:
         """For `zfx.compile`. Flags overrule a DeepSpeed config."""
         flags = {"stage": job.stage, "precision": self.precision, "grad_dtype": self._arguments.grad_dtype}
-        flags |= {"mesh": self._arguments.mesh, "reduce_dtype": self._arguments.reduce_dtype}
+        flags |= {name: getattr(self._arguments, name) for name in ("mesh", "reduce_dtype", "quantize_traffic")}
         flags |= {name: getattr(job, name) for name in COMPILE_FLAGS}
         configured = self.deepspeed.options_at(job.stage) if self.deepspeed else {}
         return configured | {name: value for name, value in flags.items() if value is not None}

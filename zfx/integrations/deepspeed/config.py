@@ -51,11 +51,13 @@ class Config:
     mesh: dict[str, int] | None = field(default=None, hash=False)
     reduce_dtype: str | None = None
     predivide: float | None = None
+    quantize_traffic: bool | str | None = None
 
     def compile_options(self) -> dict[str, Any]:
         """Keywords for `zfx.compile`."""
         names = """stage precision grad_dtype loss_scale offload_optimizer offload_params offload_dir bucket_size
-            prefetch_size persistence_threshold fuse memory_budget timeout mesh reduce_dtype predivide"""
+            prefetch_size persistence_threshold fuse memory_budget timeout mesh reduce_dtype predivide
+            quantize_traffic"""
         return {name: value for name in names.split() if (value := getattr(self, name)) is not None}
 
 
@@ -77,6 +79,7 @@ def read_config(source: Source, *, world_size: int = 1, trainer: Mapping[str, An
         grad_dtype=entries.take("data_types.grad_accum_dtype", "fp32" if reduce_dtype == "fp32" else precision),
         reduce_dtype=reduce_dtype,
         predivide=_read_predivide(entries, world_size),
+        quantize_traffic=_read_quantization(entries, stage),
         mesh=_read_mesh(entries, stage, world_size),
         loss_scale=_read_loss_scale(entries, precision),
         **_read_offload(entries, stage),
@@ -127,6 +130,13 @@ def _read_predivide(entries: Entries, world_size: int) -> float | None:
     if not 0 < (factor := entries.take("gradient_predivide_factor", 1.0)) < float("inf"):
         entries.reject("gradient_predivide_factor", f"is {shown(factor)}. Write a number above 0, or remove it.")
     return None if factor == 1 else factor
+
+
+def _read_quantization(entries: Entries, stage: int | str) -> bool | str | None:
+    """Only stage 3 gathers weights for the time of their use."""
+    kinds = ("gradients", "weights") if stage in (3, AUTO) else ("gradients",)
+    chosen = [kind for kind in kinds if entries.take(f"{ZERO}zero_quantized_{kind}")]
+    return True if len(chosen) == 2 else next(iter(chosen), None)
 
 
 def _read_mesh(entries: Entries, stage: int | str, world_size: int) -> dict[str, int] | None:

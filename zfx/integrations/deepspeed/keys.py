@@ -28,6 +28,7 @@ HONOURED: dict[str, Kind] = {
     "fp16.initial_scale_power": integer(0, 127),
     "fp16.consecutive_hysteresis": boolean,
     ZERO + "stage": integer(0, 3),
+    **_keys(ZERO, boolean, "zero_quantized_weights zero_quantized_gradients"),
     ZERO + "reduce_bucket_size": integer(1),
     **_keys(ZERO, integer(-1), "zero_hpz_partition_size mics_shard_size"),
     **_keys(ZERO, integer(0), "stage3_prefetch_bucket_size stage3_param_persistence_threshold"),
@@ -146,9 +147,7 @@ REFUSED: dict[str, Refusal] = {
     OPTIMIZER + "bias_correction": Refusal(_is_false, "Remove it: zfx's Adam always corrects the bias"),
     OPTIMIZER + "max_grad_norm": Refusal(lambda norm: limit(norm) > 0, "Use gradient_clipping"),
     ZERO + "zenflow": Refusal(lambda section: section is not False),
-    ZERO + "zero_quantized_weights": Refusal(boolean),
-    ZERO + "zero_quantized_nontrainable_weights": Refusal(boolean),
-    ZERO + "zero_quantized_gradients": Refusal(boolean),
+    ZERO + "zero_quantized_nontrainable_weights": Refusal(boolean, "Remove it, and load the frozen weights quantised"),
     ZERO + "zeropp_loco_param": Refusal(_is_set),
 }
 

@@ -15,7 +15,7 @@ from zfx.ir.op_table import SPECS, Kind, OpSpec
 from zfx.ir.pass_spec import BUILT_IN, PassSpec, Property, properties
 from zfx.ir.setting import Setting
 from zfx.ir.values import Phase
-from zfx.ir.verify.collectives import check_axes, check_tensor_collective, check_tensor_transfer
+from zfx.ir.verify.collectives import check_axes, check_quantization, check_tensor_collective, check_tensor_transfer
 from zfx.ir.verify.flow import Flow
 from zfx.ir.verify.infer import infer_types
 from zfx.ir.verify.memory import Memory
@@ -71,7 +71,7 @@ class _Op(NamedTuple):
 
 class _Walk:
     def __init__(self, setting: Setting, given: Property) -> None:
-        self.setting = setting
+        self.setting, self.given = setting, given
         self.memory = Memory(setting)
         self.flow = Flow(setting, given, self.memory)
         self.checkers = (Signatures(setting, given), self.memory, self.flow)
@@ -145,6 +145,7 @@ class _Walk:
             raise _malformed(node, f"takes {arity[-1]} arguments, by position")
         if op.spec.kind is Kind.COLLECTIVE:
             check_axes(node, self.setting)
+            check_quantization(node, self.setting, self.given)
             if op.spec.gives is None or node.args[op.spec.gives] is None:
                 check_tensor_collective(node, self.setting)
                 self.memory.compute(node)

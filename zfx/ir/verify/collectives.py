@@ -1,4 +1,4 @@
-"""The axes of collectives, and the collectives and transfers that take an ordinary tensor."""
+"""The axes and precision of collectives, and the collectives and transfers that take an ordinary tensor."""
 
 from typing import Any
 
@@ -7,7 +7,9 @@ from torch.fx import Node
 from zfx.ir import ops
 from zfx.ir.effects import base_of, written_by
 from zfx.ir.graph import info, operands, phase_of, value_of
+from zfx.ir.pass_spec import Property
 from zfx.ir.setting import Setting
+from zfx.ir.traffic import is_to_be_quantized
 from zfx.ir.values import Form, Tier, Value
 from zfx.ir.verify.rules import Rule, VerificationError
 from zfx.ir.verify.signatures import constant, mismatch, tensor
@@ -24,6 +26,12 @@ def check_axes(node: Node, setting: Setting) -> None:
     known, axes = [axis for axis, _ in setting.layout.mesh.shape], info(node).axes
     if not axes or list(axes) != [axis for axis in known if axis in axes]:
         raise mismatch(node, f"runs along {axes}, but needs some of the axes {known}, in that order")
+
+
+def check_quantization(node: Node, setting: Setting, given: Property) -> None:
+    """Backward has to see the weights that forward saw, and a rank that serves this one has to send alike."""
+    if info(node).quantized != (Property.QUANTIZED in given and is_to_be_quantized(node, setting)):
+        raise mismatch(node, f"is {'quantised' if info(node).quantized else 'exact'}, against quantize_traffic")
 
 
 def check_tensor_collective(node: Node, setting: Setting) -> None:

@@ -18,6 +18,7 @@ from zfx.ir.loop import one_tile
 from zfx.ir.roofline import dwarfs_page_faults
 from zfx.ir.setting import Setting
 from zfx.ir.skeleton import StateTypes, declared_state
+from zfx.ir.traffic import quantized_bytes
 from zfx.ir.values import Phase, Role, Tier, Value
 from zfx.lowering.schedule import Action, Instruction, Schedule, fused_pack, schedule
 
@@ -110,7 +111,10 @@ def _scratch_bytes(instructions: list[Instruction], setting: Setting) -> int:
     """Each of the two communicating streams keeps the largest work space that it has needed."""
     largest = {gather_scratch: 0, reduce_scratch: 0}
     for node in (instruction.node for instruction in instructions):
-        if node is not None and node.target in (ops.all_gather, ops.reduce_scatter) and bucket_of(node) is not None:
+        if node is not None and info(node).quantized:
+            scratch, sets = (gather_scratch, 1) if node.target is ops.all_gather else (reduce_scratch, 2)
+            largest[scratch] = max(largest[scratch], sets * quantized_bytes(node, setting))
+        elif node is not None and node.target in (ops.all_gather, ops.reduce_scatter) and bucket_of(node) is not None:
             whole, scratch = (node, gather_scratch) if node.target is ops.all_gather else (node.args[0], reduce_scratch)
             numel = scratch(setting.layout.buckets[bucket_of(node) or 0], setting.cost.native_collectives)
             largest[scratch] = max(largest[scratch], numel * value_of(whole).dtype.itemsize)

@@ -11,6 +11,7 @@ from zfx.ir.graph import bucket_of, info, operands, tensors_in, value_of
 from zfx.ir.op_table import SPECS, Cost, Kind, OpSpec
 from zfx.ir.roofline import compute_seconds
 from zfx.ir.setting import Setting
+from zfx.ir.traffic import quantized_bytes
 from zfx.ir.values import Tier
 from zfx.lowering.schedule import fused_cast, fused_pack
 
@@ -22,7 +23,8 @@ def bytes_moved(node: Node, setting: Setting) -> int:
     if node.target in ops.TRANSFERS or (node.target is ops.send_receive and ranks > 1):
         return target.nbytes
     whole = target if node.target is ops.all_gather else source
-    return (2 if node.target is ops.all_reduce else 1) * whole.nbytes * (ranks - 1) // ranks
+    nbytes = quantized_bytes(node, setting) if info(node).quantized else whole.nbytes
+    return (2 if node.target is ops.all_reduce else 1) * nbytes * (ranks - 1) // ranks
 
 
 def seconds_of(node: Node, setting: Setting) -> float:
@@ -46,7 +48,9 @@ def seconds_of(node: Node, setting: Setting) -> float:
 def _collective_seconds(node: Node, setting: Setting) -> float:
     cost, source, target = setting.cost, value_of(node.args[0]), value_of(node)
     local = 2 * min(source.numel, target.numel) * target.dtype.itemsize
-    if target.bucket is not None and source.numel != target.numel:
+    if info(node).quantized:
+        local += max(source.nbytes, target.nbytes) + 2 * quantized_bytes(node, setting)
+    elif target.bucket is not None and source.numel != target.numel:
         wire = target if node.target is ops.all_gather else source
         local += (
             2 * gather_scratch(setting.layout.buckets[target.bucket], cost.native_collectives) * wire.dtype.itemsize

@@ -239,7 +239,7 @@ def test_a_misspelt_or_misplaced_key_gets_the_nearest_real_one(written, meant):
         ("optimizer.type", None, {"opt.lr": 1}, "is absent"),
         ("optimizer.type", "OneBitAdam", {}, "change the training.*Adam, AdamW, SGD"),
         ("scheduler.type", "WarmupCosLR", {}, "Did you mean WarmupCosineLR"),
-        ("zero.zero_quantized_gradients", True, {}, "change the training"),
+        ("zero.zero_quantized_nontrainable_weights", True, {}, "change the training"),
         ("opt.max_grad_norm", 1, {}, "Use gradient_clipping"),
         ("compression_training", {"pruning": {"shared": {"enabled": True}}}, {}, "change the training"),
         ("tensor_parallel", {"autotp_size": 2}, {}, "change the training"),
