@@ -134,7 +134,8 @@ def _read_predivide(entries: Entries, world_size: int) -> float | None:
 
 def _read_quantization(entries: Entries, stage: int | str) -> bool | str | None:
     """Only stage 3 gathers weights for the time of their use."""
-    kinds = ("gradients", "weights") if stage in (3, AUTO) else ("gradients",)
+    has_no_effect = stage not in (3, AUTO) and entries.peek(ZERO + "zero_quantized_weights") is True
+    kinds = ("gradients",) if has_no_effect else ("gradients", "weights")
     chosen = [kind for kind in kinds if entries.take(f"{ZERO}zero_quantized_{kind}")]
     return True if len(chosen) == 2 else next(iter(chosen), None)
 
