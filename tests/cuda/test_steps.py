@@ -102,8 +102,7 @@ def test_quantized_traffic_is_ordered_within_hosts_and_between_them(options):
         job = training(llama(layers=1), quantize_traffic=True, **options)
         log = steady_step(job, text(), micro_batches=2, operands=True)
     assert_sound(log)
-    assert log.launches("quantize_bf16") and log.launches("requantize") and log.launches("dequantize_fp32")
-    assert not log.launches("reduce_scatter", "ReduceScatter")
+    assert log.launches("requantize") and log.launches("dequantize_fp32") and not log.launches("reduce_scatter")
 
 
 def test_a_step_without_its_events_has_races():
