@@ -31,7 +31,8 @@ HEADING = """\
 
 <!-- Generated from the docstrings by docs/generate.py. Edit those, and run `make docs`. -->
 
-All of these are available after `import zfx`, except for `zfx.budget`, which you import by name."""
+These are available after `import zfx`, except that `zfx.budget` needs an import of its own.
+[Options](options.md) describes the keywords of `zfx.compile`."""
 
 
 def call(name: str, function: Any) -> str:
@@ -45,7 +46,7 @@ def call(name: str, function: Any) -> str:
     for parameter in parameters:
         if inspect.isfunction(parameter.default):
             text = text.replace(repr(parameter.default), parameter.default.__name__)
-    text = text.replace("<factory>", "{}")
+    text = text.replace("<factory>", "{}").replace("'", '"')  # ruff formats the page too
     if len(name) + len(text) + 2 <= WIDTH:
         return f"{name}({text})"
     return f"{name}(\n" + "".join(f"    {part},\n" for part in text.split(", ")) + ")"

@@ -52,10 +52,11 @@ def compile(
     passes: Sequence[Pass] | None = None,
     **tuning: Any,
 ) -> Model:
-    """Shards `model` in place at a ZeRO stage, and returns it. It is traced at its first call.
+    """Shards `model` in place at a ZeRO stage, and returns it. The model is traced at its first call.
 
-    Call this on every rank. All start from rank 0's weights, and gradients are averaged over ranks. `tuning` takes
-    the other fields of `zfx.options.Options`, such as `bucket_size` and `timeout`.
+    Call this on every rank. All start from rank 0's weights, and gradients are averaged over the ranks. The model gains
+    a `no_sync()` context manager, as under DDP. `tuning` takes the remaining options, such as `bucket_size` and
+    `timeout`.
     """
     first = next(model.parameters(), None) if isinstance(model, torch.nn.Module) else None
     given = mesh if isinstance(mesh, DeviceMesh) else None

@@ -24,7 +24,10 @@ BYTE_UNITS = {"": 1, "b": 1} | {
 
 @dataclass(frozen=True)
 class LossScale:
-    """fp16's loss scale halves after `hysteresis` overflows and doubles after a clean `window`."""
+    """fp16's loss scale. It halves after `hysteresis` overflows, and doubles after `window` steps without one.
+
+    It never falls below `minimum`. With `dynamic=False` it stays at `initial`.
+    """
 
     initial: float = 2.0**16
     window: int = 1000

@@ -38,10 +38,11 @@ _COPIES = WeakIdKeyDictionary()
 
 @contextlib.contextmanager
 def gathered(weights: Weights, *, source: int | None = 0) -> Iterator[None]:
-    """Within the block, the given modules' and parameters' weights are whole fp32 tensors. Enter it on every rank.
+    """A context manager in which `weights` are full fp32 tensors. Enter it on every rank.
 
-    At its end all ranks take the `source` rank's edits. After an error edits are dropped, and with `source=None`
-    they are dropped with a warning. Parameters that aren't compiled are left as they are.
+    `weights` is a module, a parameter, or an iterable of them. At the end, all ranks take the edits of rank `source`.
+    After an error edits are dropped, and with `source=None` they are dropped with a warning. Parameters that aren't
+    compiled are left as they are.
     """
     with gathered_for(weights, source, "zfx.gathered", "source"):
         yield

@@ -11,7 +11,7 @@ from zfx.parameters.sharded import Master
 
 
 def full_state_dict(model: torch.nn.Module, *, rank0_only: bool = False) -> dict[str, Any]:
-    """Whole fp32 tensors on the CPU, under the plain model's names. Call it on every rank.
+    """Returns full fp32 tensors on the CPU, under the plain model's names. Call it on every rank.
 
     With `rank0_only` the other ranks get an empty dict. Tied weights share one tensor.
     """

@@ -29,7 +29,7 @@ WITHOUT_GRADIENTS = "The last call ran without gradients, so there is no backwar
 
 
 def explain(model: torch.nn.Module) -> Report:
-    """The report of the step that last ran. It communicates nothing, so any one rank may ask."""
+    """Returns the `Report` of the step that last ran. It doesn't communicate, so one rank may call it alone."""
     engine = Engine.of(model)
     record = engine.last_call
     if record is None:
@@ -45,10 +45,10 @@ def explain(model: torch.nn.Module) -> Report:
 
 
 def metrics(model: torch.nn.Module) -> dict[str, float]:
-    """This rank's `step_seconds`, `tokens`, `tokens_per_second` and `peak_bytes`, measured in the last optimizer step.
+    """Returns a dict of this rank's `step_seconds`, `tokens`, `tokens_per_second` and `peak_bytes` in the last step.
 
-    It communicates nothing. It waits for the device to finish that step, and resets the mark of peak memory, so the
-    peak is the highest since the step that was last asked about.
+    It doesn't communicate. It waits for the device to finish that step, and resets the peak memory counter, so the peak
+    is the highest since the step that was last asked about.
     """
     return Engine.of(model).meter.read()
 

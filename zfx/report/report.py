@@ -31,7 +31,7 @@ class Report:
 
     @property
     def state_bytes(self) -> int:
-        """Weights, gradients, master weights and moments, in all tiers."""
+        """The bytes of weights, gradients, master weights and moments, on the device or offloaded."""
         return self._step.simulation.state_bytes
 
     @property
@@ -41,7 +41,7 @@ class Report:
 
     @property
     def wire_bytes(self) -> int:
-        """What a rank sends in one forward, backward and update."""
+        """The bytes that a rank sends in one forward, backward and update, with padding but without offload."""
         return self._step.simulation.wire_bytes
 
     @property
@@ -51,15 +51,18 @@ class Report:
 
     @cached_property
     def graphs(self) -> dict[str, GraphModule]:
-        """The trace, then the graph after each pass. They are for reading, and can't be called."""
+        """A `GraphModule` for `"trace"` and for the graph after each pass, by name. They can be read, but not called."""
         return {name: GraphModule(torch.nn.Module(), graph) for name, graph in self._step.history()}
 
     def listing(self, after: str | None = None, *, module: str = "") -> str:
-        """The graph after a pass, by default the last. `module` narrows it to that module and its children."""
+        """The graph as text after a pass, by default the last.
+
+        `module` narrows it to that module, its children, and the work on each bucket that holds their parameters.
+        """
         return listing_text(narrowed(self._lines_after(after), self._selector(module)))
 
     def diff(self, of: str, *, module: str = "") -> str:
-        """What one pass changed."""
+        """What the pass named `of` changed, as text."""
         after, names = self._lines_after(of), list(self._lines)
         before = self._lines[names[names.index(of) - 1]] if of != names[0] else []
         selector = self._selector(module)

@@ -119,7 +119,7 @@ MAKERS: dict[str, Callable[[int], nn.Module]] = {
 
 
 class RandomModel(nn.Module):
-    """A chain of `layers`, named as in MAKERS, and a trained head. Its repr makes the same model again.
+    """A chain of `layers`, each a key of `MAKERS` such as "linear", and a trained head. Its repr rebuilds it.
 
     A "reused" layer runs again at the end. A "tied" one shares its weight with a module that runs there, and so does
     an "embedding". An "extra output" is returned and gets no gradient. An "auxiliary loss" is applied to such an

@@ -95,7 +95,7 @@ class TrainerAccelerator(_Compiling):
 
 
 class ZeroAccelerator(_Compiling):
-    """`ZeroAccelerator(zero_config=dict_or_path)` in place of `Accelerator()`. `prepare` compiles each model."""
+    """An `Accelerator` whose `prepare` compiles each model. `zero_config` is a DeepSpeed config, a dict or a path."""
 
     gradient_accumulation_steps: int
 

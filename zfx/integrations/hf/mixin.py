@@ -34,9 +34,10 @@ SHARDS = "zfx"
 
 
 class ZeroMixin(Trainer):
-    """`class MyTrainer(ZeroMixin, SFTTrainer)`, then `MyTrainer(..., zero_config=dict_or_path)`.
+    """Runs a transformers `Trainer` on zfx. Put it first, as in `class MyTrainer(ZeroMixin, SFTTrainer)`.
 
-    The model is compiled when training or evaluation begins, since subclasses change it until then.
+    `zero_config` is a DeepSpeed config, as a dict or a path. The model is compiled when training or evaluation begins,
+    since subclasses change it until then.
     """
 
     optimizer: Any

@@ -21,7 +21,7 @@ _PRECISIONS = {"bf16-mixed": "bf16", "bf16-true": "bf16", "16-mixed": "fp16", "1
 
 
 class ZeroStrategy(DDPStrategy):
-    """`Trainer(strategy=ZeroStrategy(zero_config=dict_or_path))`. Other keywords are `DDPStrategy`'s."""
+    """A Lightning strategy. `zero_config` is a DeepSpeed config, a dict or a path. The rest are `DDPStrategy`'s."""
 
     strategy_name = "zfx"
 
