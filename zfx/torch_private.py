@@ -188,6 +188,11 @@ def make_subclass(cls: Any, data: torch.Tensor) -> Any:
     return torch.Tensor._make_subclass(cls, data, False)
 
 
+def group_count() -> int:
+    """The process groups that this rank is in."""
+    return len(torch.distributed.distributed_c10d._world.pg_names)
+
+
 def dtensor_spec(mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int], dtype: torch.dtype) -> Any:
     strides = torch.empty(shape, device="meta").stride()
     return DTensorSpec(mesh, tuple(placements), TensorMeta(torch.Size(shape), strides, dtype))

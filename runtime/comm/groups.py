@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DeviceMesh
 
+from zfx import torch_private
 from zfx.errors import OptionError, ZfxError
 from zfx.ir.mesh import REPLICATE, SHARD, Axes, Mesh
 from zfx.ir.values import StreamName
@@ -28,6 +29,27 @@ SECONDS_TO_CONNECT = 60.0
 _WORLDS: "weakref.WeakKeyDictionary[Any, dict[torch.device, World]]" = weakref.WeakKeyDictionary()
 _SUBGROUPS: "weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], Any]]" = weakref.WeakKeyDictionary()
 
+Lines = Sequence[Sequence[int]]
+"""The members of groups that together have each of a world's ranks once."""
+
+
+def local_group(ranks: list[int], links: Sequence[Any], **options: Any) -> Any:
+    """A new group, without the rest of the job. All ranks of the groups `links` call it, which must join `ranks`."""
+    # torch names it after the number of groups that a rank is in, which the script's own may have made differ.
+    own = most = torch_private.group_count()
+    for link in links:
+        counts = [most] * link.size()
+        with torch.inference_mode(False):
+            dist.all_gather_object(counts, most, group=link)
+        most = max(counts)
+    fillers = [
+        dist.new_group([dist.get_rank()], backend="gloo", use_local_synchronization=True) for _ in range(own, most)
+    ]
+    group = dist.new_group(ranks, use_local_synchronization=True, **options)
+    for filler in fillers:
+        dist.destroy_process_group(filler)
+    return group
+
 
 class World:
     def __init__(self, device: torch.device, group: Any = None) -> None:
@@ -40,7 +62,8 @@ class World:
         self._is_everyone = group is dist.group.WORLD
         self._groups: dict[tuple[StreamName, tuple[int, ...]], Any] = {}
         self._gloo_groups: list[Any] = []
-        everyone = range(self.size)
+        self._hosts = group
+        everyone = [range(self.size)]
         if group is not None and "gloo" not in dist.get_backend_config(group):
             network.choose_interface(dist.get_world_size())
         # Groups of their own let gathers overlap reductions, and keep both apart from the user's collectives.
@@ -48,25 +71,31 @@ class World:
         # All ranks have just met, so a long wait now means that gloo can't get through.
         patience = timedelta(seconds=SECONDS_TO_CONNECT + self.size / 8)
         with network.connecting():
-            self.sync = RankSync(self._new_group(everyone, "gloo", patience))
+            self.sync = RankSync(self._new_group(everyone, "gloo", patience) if self.size > 1 else None)
+        self._hosts = self.sync.group
         self._gloo_groups = self.sync.gloo_groups = [self.sync.group, *self._gloo_groups]
         self.set_timeout(self.sync.timeout.total_seconds())
         self._host_meshes: dict[DeviceMesh, DeviceMesh] = {}
         self.hosts = dict(zip(self._ranks, self.sync.exchange(socket.gethostname(), "zfx.compile"), strict=True))
         """By rank in the default group."""
 
-    def _new_group(self, members: Sequence[int], backend: str, timeout: timedelta | None = None) -> Any:
-        if len(members) == 1:
-            return None
-        # A local group's name depends on how many groups the rank is in, and the script's own may make that differ.
-        ranks = [self._ranks[rank] for rank in members]
-        group = dist.new_group(ranks, timeout, backend=backend, use_local_synchronization=not self._is_everyone)
-        return group if self.rank in members else None
+    def _new_group(self, lines: Lines, backend: str, timeout: timedelta | None = None) -> Any:
+        """Gives this rank's. All ranks call it."""
+        own = None
+        for line in lines:
+            ranks = [self._ranks[rank] for rank in line]
+            if self._is_everyone:
+                group = dist.new_group(ranks, timeout, backend=backend)
+                own = group if self.rank in line else own
+            elif self.rank in line:
+                own = local_group(ranks, [self._hosts], timeout=timeout, backend=backend)
+        return own
 
-    def _group(self, stream: StreamName, members: Sequence[int]) -> Any:
-        key = stream, tuple(members)
+    def _group(self, stream: StreamName, lines: Lines) -> Any:
+        key = stream, next(tuple(line) for line in lines if self.rank in line)
         if key not in self._groups:
-            group = self._groups[key] = self._new_group(members, "nccl" if self.native else "gloo")
+            group = self._new_group(lines, "nccl" if self.native else "gloo") if len(key[1]) > 1 else None
+            self._groups[key] = group
             if group is not None and self.native:
                 self.admit(group, "the first use, which makes the communicator")
                 dist.all_reduce(torch.zeros(1, device=self.device.torch_device), group=group)
@@ -84,10 +113,10 @@ class World:
         """This rank's group for each stream and set of axes. All ranks call it."""
         summed: list[Axes] = [(SHARD,), (REPLICATE,), (REPLICATE, SHARD)]
         uses = [(GATHER, summed[0]), *((REDUCE, axes) for axes in summed)]
-        for stream, axes in uses if self._is_everyone else ():  # Every rank makes every group.
-            for first in mesh.group(0, *{REPLICATE, SHARD}.difference(axes)):
-                self._group(stream, mesh.group(first, *axes))
-        groups = {(stream, axes): self._group(stream, mesh.group(self.rank, *axes)) for stream, axes in uses}
+        groups = {}
+        for stream, axes in uses:
+            firsts = mesh.group(0, *{REPLICATE, SHARD}.difference(axes))
+            groups[stream, axes] = self._group(stream, [mesh.group(first, *axes) for first in firsts])
         self.set_timeout(self.sync.timeout.total_seconds())
         return groups
 
@@ -100,28 +129,22 @@ class World:
 
     def shard_group(self, ways: int) -> Any:
         """The ranks among which this one gathers a tensor that is split `ways` ways."""
-        first = self.rank - self.rank % ways
-        return self._group(GATHER, range(first, first + ways))
+        return self._group(GATHER, [range(first, first + ways) for first in range(0, self.size, ways)])
 
     def with_host_collectives(self, mesh: DeviceMesh) -> DeviceMesh:
         """The same ranks, in groups that also take tensors in host memory. All ranks call it."""
         if not self.native or all("gloo" in dist.get_backend_config(group) for group in mesh.get_all_groups()):
             return mesh
         if mesh not in self._host_meshes:
-            lines = map(dist.get_process_group_ranks, mesh.get_all_groups())
-            groups: list[Any] = [
-                dist.new_group(ranks, backend=BOTH_BACKENDS, use_local_synchronization=self._is_local(ranks))
-                for ranks in lines
-            ]
+            grid = torch.arange(self.size, device="cpu").view(mesh.shape)
+            axes = (grid.movedim(axis, -1).reshape(-1, size).tolist() for axis, size in enumerate(mesh.shape))
+            groups = [self._new_group(lines, BOTH_BACKENDS) for lines in axes]
             if mesh.ndim == 1:
                 _WORLDS[groups[0]] = {self.device.torch_device: self}
             # DTensor's caches tell meshes of the same ranks apart by their names alone.
             names = mesh.mesh_dim_names or ("offloaded",)
             self._host_meshes[mesh] = DeviceMesh.from_group(groups, mesh.device_type, mesh.mesh, mesh_dim_names=names)
         return self._host_meshes[mesh]
-
-    def _is_local(self, members: Sequence[int]) -> bool:
-        return len(members) < self.size or not self._is_everyone
 
     def set_timeout(self, seconds: float) -> None:
         self.sync.timeout = timedelta(seconds=seconds)
@@ -196,7 +219,7 @@ def _group_of(mesh: DeviceMesh) -> Any:
     if mesh.size(0) == len(ranks):
         return mesh.get_group(0)
     if ranks not in (made := _SUBGROUPS.setdefault(everyone, {})):
-        made[ranks] = dist.new_group(list(ranks), use_local_synchronization=True)
+        made[ranks] = local_group(list(ranks), mesh.get_all_groups())
     return made[ranks]
 
 

@@ -3,6 +3,7 @@
 import copy
 import json
 import warnings
+from unittest import mock
 
 import pytest
 import safetensors.torch
@@ -19,6 +20,7 @@ from tests.training import assert_same_weights, batch_for, check_parity, own_los
 from tests.zfx.access.test_edits import on_both
 from tests.zfx.access.test_reads import pickled, unpickled
 from zfx.errors import OptionError, ZfxError
+from zfx.runtime.comm import groups
 
 
 class Experts(nn.Module):
@@ -292,8 +294,24 @@ def test_a_mesh_of_replicas_may_be_part_of_the_job(ranks):
 def train_beside_a_group_of_the_scripts():
     dist.new_group([0, 1])
     check_parity(Experts, images, steps=1, **HYBRID)
+    half = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))["dp"]
+    model, reference = pair({"mesh": half, "stage": 3})
+    assert_same_weights(model, reference)
+    # On GPUs, offloading makes groups that also take host tensors.
+    for mesh, total in ((half, sum(half.mesh.tolist())), (pair(HYBRID)[0].down.device_mesh, 6)):
+        world = groups.join_world(mesh, None)[0]
+        with (
+            mock.patch.object(world, "native", True),
+            mock.patch.object(groups, "BOTH_BACKENDS", "gloo"),
+            mock.patch.object(dist, "get_backend_config", return_value="cuda:nccl"),
+        ):
+            made = world.with_host_collectives(mesh)
+        ranks = torch.tensor(dist.get_rank())
+        for group in made.get_all_groups():
+            dist.all_reduce(ranks, group=group)
+        assert made is not mesh and ranks == total
 
 
-def test_hybrid_sharding_when_ranks_are_in_different_numbers_of_groups():
+def test_meshes_when_ranks_are_in_different_numbers_of_groups():
     with fresh_ranks(4) as group:
         group.run(train_beside_a_group_of_the_scripts)
