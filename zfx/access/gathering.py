@@ -49,8 +49,11 @@ def gathered(weights: Weights, *, source: int | None = 0) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def gathered_for(weights: Weights, source: Source, caller: str, argument: str) -> Iterator[None]:
-    """`caller` and `argument` are the names under which the user knows the block and its `source`."""
+def gathered_for(weights: Weights, source: Source, caller: str, argument: str, widens: bool = True) -> Iterator[None]:
+    """`caller` and `argument` are the names under which the user knows the block and its `source`.
+
+    Unless it `widens`, the weights are in their working dtype.
+    """
     items = [weights] if isinstance(weights, torch.nn.Module | torch.Tensor) else weights
     if isinstance(items, str) or not isinstance(items, Iterable):
         raise OptionError(f"zfx.gathered takes modules or parameters, not a {type(weights).__name__}.")
@@ -72,7 +75,9 @@ def gathered_for(weights: Weights, source: Source, caller: str, argument: str) -
                 names = [engine.weights.names[key] for key in chosen]
                 others = f" and {len(names) - 1} more (set {digest(names) % 1000})" if names[1:] else ""
                 doing = f"{caller}({names[0]}{others}, {argument}={None if source is ALIKE else source})"
-                stack.enter_context(_gathered(engine, list(chosen.values()), buffers.get(engine, []), source, doing))
+                engine.store.check_health()
+                lender = Lender(engine, list(chosen.values()), buffers.get(engine, []), source, doing, widens)
+                stack.enter_context(_lending(lender))
         yield
 
 
@@ -97,10 +102,9 @@ def _is_running(engine: Engine) -> bool:
 
 
 @contextlib.contextmanager
-def _gathered(engine: Engine, masters: list[Any], buffers: list[Any], source: Source, doing: str) -> Iterator[None]:
-    engine.store.check_health()
-    lender = Lender(engine, masters, buffers, source, doing)
-    meets = source is not None and not lender.may_be_alone
+def _lending(lender: "Lender") -> Iterator[None]:
+    engine, doing = lender.engine, lender.doing
+    meets = lender.source is not None and not lender.may_be_alone
     with engine.interception.handled_by(lender), register_optimizer_step_pre_hook(lender.refuse_step):
         try:
             with failing_together(engine.world, f"the end of {doing}") if meets else contextlib.nullcontext():
@@ -116,8 +120,10 @@ class Lender:
     _last_alone = -PATIENCE_TO_READ
     """When this rank last found that the others had not come to a block."""
 
-    def __init__(self, engine: Engine, masters: list[Any], buffers: list[Any], source: Source, doing: str) -> None:
-        self.engine, self.source, self.doing = engine, source, doing
+    def __init__(
+        self, engine: Engine, masters: list[Any], buffers: list[Any], source: Source, doing: str, widens: bool
+    ) -> None:
+        self.engine, self.source, self.doing, self._widens = engine, source, doing, widens
         self.outer = engine.interception.handler
         self.masters = {id(master): master for master in masters}
         self.names = [engine.weights.names[key] for key in self.masters]
@@ -125,47 +131,64 @@ class Lender:
         self.may_be_alone = source is ALIKE and engine.setting.strategy.stage < 3
         self._gathers, self._rounds = self._meet()
         with torch.inference_mode(False):
+            self._buckets = {} if widens or not self._gathers else self._allocate_buckets()
             self.wholes = {key: self._whole(master) for key, master in self.masters.items()}
         self.fingerprints = {key: fingerprint(whole) for key, whole in self.wholes.items()}
         self._versions = dict(zip(self.masters, versions(masters), strict=True))
         self._requires_grad = {key: whole.requires_grad for key, whole in self.wholes.items()}
         self._buffers = [(b, b.clone()) for b in buffers if isinstance(source, int) and not b.is_meta]
-        self._session: Any = None
         self._release_pages()
 
     def _meet(self) -> tuple[bool, bool]:
-        """Whether the masters are gathered, and if not, whether the working weights are less precise than they."""
+        """Whether the masters are gathered, and whether the copies may be less precise than they."""
         engine = self.engine
         with torch_private.without_torch_function():
             masters = [master for master in self.masters.values() if self.outer.lend(master) is master]
             are_known, are_rounded = all(map(is_known, masters)), any(map(is_rounded, masters))
         if self.may_be_alone and are_known:
-            if not are_rounded:
-                return False, False
+            if not are_rounded or not self._widens:
+                return False, are_rounded or not self._widens
             # A loop over parameters on one rank shouldn't wait for each.
             waits = time.monotonic() > Lender._last_alone + PATIENCE_TO_READ
             if not all_attend(engine.world, self.doing, PATIENCE_TO_READ if waits else 0):
                 Lender._last_alone = time.monotonic()
                 return False, True
         engine.world.sync.together(self.doing)
-        return True, False
+        return True, not self._widens
+
+    def _allocate_buckets(self) -> dict[int, tuple[torch.Tensor, int]]:
+        """Copies that fill a bucket lie as a gather would leave them, so that `generate` needs none of its own."""
+        names = set(self.names)
+        buckets = {}
+        for state in self.engine.store.states:
+            bucket = state.bucket
+            if not state.keeps_weights_whole and names.issuperset(slot.name for slot in bucket.slots):
+                whole = torch.zeros(bucket.whole_numel, dtype=bucket.dtype, device=self.engine.device)
+                buckets[bucket.index] = whole, state.generation
+        return buckets
 
     def _place(self, master: Any) -> tuple[Any, Any]:
         bucket, slot = self.engine.layout.places[self.engine.weights.names[id(master)]]
         return self.engine.store.states[bucket.index], slot
 
     def _values(self, master: Any) -> torch.Tensor:
-        if (lent := self.outer.lend(master)) is not master:
-            return lent.detach().clone()
-        if self._gathers or not is_sharded(master):
-            return gather_whole(master, self.engine.world)
         state, slot = self._place(master)
-        return slot.view(self.engine.gatherer.whole(state.bucket.index)).clone()
+        dtype = self._dtype(master)
+        if (lent := self.outer.lend(master)) is not master:
+            return lent.detach().to(dtype, copy=True)
+        if self._gathers or not is_sharded(master):
+            return gather_whole(master, self.engine.world, None if self._widens else dtype).to(dtype)
+        return slot.view(self.engine.gatherer.whole(state.bucket.index)).to(dtype, copy=True)
+
+    def _dtype(self, master: Any) -> torch.dtype:
+        working = self._place(master)[0].bucket.dtype
+        return torch.promote_types(working, torch.float32) if self._widens and working.is_floating_point else working
 
     def _whole(self, master: Any) -> torch.Tensor:
-        values = self._values(master)
-        if values.is_floating_point():
-            values = values.to(torch.promote_types(values.dtype, torch.float32))
+        values, (state, slot) = self._values(master), self._place(master)
+        if state.bucket.index in self._buckets and values.numel():
+            # With a storage of its own, since whoever saves a view saves all that it is a view of.
+            values = torch.from_dlpack(slot.view(self._buckets[state.bucket.index][0]).copy_(values))
         whole = torch.nn.Parameter(values, master.requires_grad)
         vars(whole).update(user_attributes(master))
         if whole.requires_grad:
@@ -180,17 +203,24 @@ class Lender:
         return self.outer.lend(master)
 
     def call(self, entry: Entry, args: tuple, kwargs: dict[str, Any]) -> Any:
+        with self.aside():
+            return self.outer.call(entry, args, kwargs)
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
         """The model runs as it does outside the block, with the edits so far."""
-        call_scope = self.engine.call_scope
-        if not torch_private.in_backward() and (call_scope is None or call_scope is not self._session):
+        if not torch_private.in_backward():
             self.restore_modules()
             self.write_back(f"a call of the model in {self.doing}", meets=isinstance(self.source, int))
-        self._session = call_scope
-        # Calls within this one come back here only if `generate`, rather than a forward, began the scope.
         with self.engine.interception.handled_by(self.outer):
-            if call_scope is not None and self.source is not None:
-                self.engine.refresher.refresh_edited()
-            return self.outer.call(entry, args, kwargs)
+            yield
+
+    def nbytes(self) -> int:
+        return sum(whole.nbytes for whole in self.wholes.values())
+
+    def whole_buckets(self) -> dict[int, torch.Tensor]:
+        states = self.engine.store.states
+        return {index: whole for index, (whole, since) in self._buckets.items() if states[index].generation == since}
 
     def write_back(self, doing: str, meets: bool) -> None:
         """Unless the ranks always meet here, a rank that only read goes on without a word."""
@@ -198,6 +228,8 @@ class Lender:
         now = {key: fingerprint(whole) for key, whole in self.wholes.items()}
         edits = [None if now[key] == before else now[key] for key, before in self.fingerprints.items()]
         self.fingerprints = now
+        if any(edits):
+            self._buckets = {}
         if not meets and not any(edits):
             return
         if self.source is None or (self.may_be_alone and not all_attend(world, doing, PATIENCE_TO_EDIT)):
@@ -209,6 +241,8 @@ class Lender:
                 self._check_shapes()
             moved = [not torch.equal(buffer, before) for buffer, before in self._buffers]
             reports = world.sync.exchange((edits, moved, self._rounds), doing)
+            if any(any(report[0]) for report in reports):  # All ranks gather anew, or none does.
+                self._buckets = {}
             kept = kept_edits(self.names, [report[0] for report in reports], self.source)
             for master in itertools.compress(self.masters.values(), kept):
                 self._write(master, source, rounded=reports[source][2])
@@ -223,7 +257,7 @@ class Lender:
     def _check_shapes(self) -> None:
         for key, master in self.masters.items():
             whole = self.wholes[key]
-            if whole.shape != master.shape or whole.dtype != torch.promote_types(whole.dtype, master.dtype):
+            if whole.shape != master.shape or whole.dtype != torch.promote_types(whole.dtype, self._dtype(master)):
                 raise ZfxError(
                     f"{self.engine.weights.names[key]} became {whole.dtype} of shape {tuple(whole.shape)} inside "
                     "zfx.gathered, so no edit was kept: resize and convert the model before zfx.compile."

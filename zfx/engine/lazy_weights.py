@@ -107,9 +107,10 @@ class Gatherer:
                     self._gathered[bucket] = self._gather(bucket)
             return self._gathered[bucket]
 
-    def keep_all(self) -> None:
-        """Gathers every bucket, and keeps them until `release`."""
+    def keep_all(self, given: dict[int, torch.Tensor]) -> None:
+        """Gathers every bucket that isn't `given` whole, and keeps them all until `release`."""
         self._kept = len(self.store.states)
+        self._gathered |= given
         for bucket in range(self._kept):
             self.whole(bucket)
 

@@ -18,11 +18,12 @@ def world_of(tensor: Any) -> World:
     return join_world(tensor.device_mesh, torch_private.local_tensor(tensor).device)[0]
 
 
-def gather_whole(tensor: torch.Tensor, world: World) -> torch.Tensor:
+def gather_whole(tensor: torch.Tensor, world: World, dtype: torch.dtype | None = None) -> torch.Tensor:
     """A new plain tensor on the device. All ranks call it, once they have met in `RankSync.together`."""
     with torch_private.without_torch_function():
         local, shape = torch_private.local_tensor(tensor).detach(), tuple(tensor.shape)
     world.device.join()
+    local = local.to(dtype or local.dtype)
     if not is_sharded(tensor):
         return local.to(world.device.torch_device, copy=True)
     if not math.prod(shape):

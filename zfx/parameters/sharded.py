@@ -186,6 +186,10 @@ class MasterShard(Master, GuardedShard):
             result = call_with(plain, func, args, kwargs)
         return next((master for master in masters if plain[id(master)] is result), result)
 
+    def full_tensor(self, *, grad_placements: Any = None) -> torch.Tensor:
+        whole = super().full_tensor(grad_placements=grad_placements)
+        return whole.as_subclass(vars(self)["zfx_whole_class"]) if "zfx_whole_class" in vars(self) else whole
+
     def redistribute(self, device_mesh: Any = None, placements: Any = None, **options: Any) -> DTensor:
         if self.requires_grad and torch.is_grad_enabled() and placements and all(p.is_replicate() for p in placements):
             # DTensor's backward would take all ranks' gradients to be equal.

@@ -71,6 +71,7 @@ def read_config(source: Source, *, world_size: int = 1, trainer: Mapping[str, An
     known = {name: value for name, value in (trainer or {}).items() if value is not None}
     entries = Entries(load_document(source), source_name(source))
     stage = entries.take(ZERO + "stage", 0, auto=AUTO)
+    entries.accept("zero_allow_untested_optimizer")  # zfx always does, and accelerate adds the key to every config.
     precision = _read_precision(entries, known)
     reduce_dtype = entries.take("communication_data_type", "fp32" if entries.take("fp32_allreduce") else None)
     config = Config(

@@ -20,6 +20,7 @@ from zfx.integrations.deepspeed.checkpoints import EngineCheckpoints
 from zfx.integrations.deepspeed.config import Config
 from zfx.integrations.deepspeed.remedies import UnsupportedName, unsupported
 from zfx.integrations.deepspeed.stepper import Stepper
+from zfx.integrations.deepspeed.stock_trainer import hand_back_model
 from zfx.runtime.interrupts import Hold
 
 logger = logging.getLogger("zfx")
@@ -196,6 +197,7 @@ class ScriptEngine(EngineCheckpoints):
         """Lets go of the gradients and the optimizer. The model still runs, and `initialize` takes it again."""
         self._start_window()
         self.optimizer = self.lr_scheduler = None
+        hand_back_model(self)
 
     def _has_gradients(self) -> bool:
         return any(master.grad is not None for master in self._core.masters.values())

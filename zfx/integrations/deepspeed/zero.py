@@ -26,14 +26,18 @@ __all__ = ["GatheredParameters", "Init"]
 _NUMBERS = itertools.count()
 
 
-@contextlib.contextmanager
 def GatheredParameters(
     params: torch.Tensor | Iterable[torch.Tensor] | None,
     modifier_rank: int | None = None,
     fwd_module: torch.nn.Module | None = None,
     enabled: bool = True,
-) -> Iterator[None]:
+) -> contextlib.AbstractContextManager[None]:
     """`zfx.gathered` under DeepSpeed's names. Without a `modifier_rank`, an edit stays if all ranks make it alike."""
+    return gathered_parameters(params, modifier_rank, enabled, widens=True)
+
+
+@contextlib.contextmanager
+def gathered_parameters(params: Any, modifier_rank: int | None, enabled: bool, widens: bool) -> Iterator[None]:
     if not enabled or params is None:
         yield
         return
@@ -44,7 +48,7 @@ def GatheredParameters(
     uncompiled = _distinct(p for p in parameters if isinstance(p, Paged) and isinstance(p, torch.nn.Parameter))
     with (
         _edited_together(uncompiled, source) if uncompiled else contextlib.nullcontext(),
-        gathered_for(parameters, source, "GatheredParameters", "modifier_rank"),
+        gathered_for(parameters, source, "GatheredParameters", "modifier_rank", widens),
     ):
         yield
 

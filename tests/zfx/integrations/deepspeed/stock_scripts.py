@@ -1,12 +1,17 @@
 """Stock Trainer, TRL and accelerate with DeepSpeed's options, against DDP. It runs under `zfx run --as-deepspeed`."""
 
+import copy
+import ctypes
 import os
+import re
 import sys
+import threading
 from pathlib import Path
 
 import accelerate
 import peft
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
@@ -86,6 +91,61 @@ def dpo(folder):
 def grpo(folder):
     expected = run(jobs.make_grpo_trainer, folder, max_steps=4)
     assert_same(run(jobs.make_grpo_trainer, folder, deepspeed=config(3), max_steps=4), expected, 1e-3)
+
+
+def distillation(folder):
+    changes = {"max_steps": 4, "optim": "sgd", "learning_rate": 0.1}
+    expected = run(jobs.make_distillation_trainer, folder, **changes)
+    assert_same(run(jobs.make_distillation_trainer, folder, deepspeed=config(3), **changes), expected)
+
+
+def trainer_evaluates_and_trains_twice(folder):
+    sections = {
+        "optimizer": {"type": "SGD", "params": {"lr": "auto", "momentum": 0.9, "weight_decay": "auto"}},
+        "scheduler": {"type": "WarmupDecayLR", "params": {"total_num_steps": "auto", "warmup_max_lr": "auto"}},
+    }
+
+    def trainer(model=None):
+        forget()
+        return jobs.make_trainer(folder, None, model, deepspeed=config(3) | sections, max_steps=4)
+
+    plain = jobs.make_model()
+    for _ in range(2):
+        (fresh := trainer(copy.deepcopy(plain))).train()
+        plain.load_state_dict(jobs.weights(fresh))
+    reused = trainer()
+    before = reused.evaluate()["eval_loss"]
+    reused.train()
+    reused.train()
+    assert_same_weights(reused.model, plain)
+    assert reused.evaluate()["eval_loss"] != before
+
+
+def own_memory():
+    return int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+def from_pretrained_holds_no_whole_model(folder):
+    forget()
+    shape = {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 12}
+    path = jobs.pretrained(folder, **shape)
+    size = Path(path, "model.safetensors").stat().st_size
+    arguments = transformers.TrainingArguments(**jobs.arguments(folder, deepspeed=config(3)))
+    ctypes.CDLL(None).malloc_trim(0)  # Or the model would fit into what was freed.
+    samples, done = [own_memory()], threading.Event()
+
+    def sample():
+        while not done.wait(0.005):
+            samples.append(own_memory())
+
+    (sampler := threading.Thread(target=sample, daemon=True)).start()
+    model = transformers.AutoModelForCausalLM.from_pretrained(path)
+    done.set()
+    sampler.join()
+    assert max(*samples, own_memory()) - samples[0] < size / 3, (max(samples) - samples[0], size)
+    saved = safetensors.torch.load_file(Path(path, "model.safetensors"))
+    assert torch.equal(model.model.layers[-1].mlp.up_proj.weight, saved["model.layers.11.mlp.up_proj.weight"])
+    del arguments
 
 
 def plugin(folder):

@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[4]
-CASES = ["plugin", "trainer_saves_and_resumes", "sft_with_lora", "dpo", "grpo"]
+CASES = ["plugin", "trainer_saves_and_resumes", "sft_with_lora", "dpo", "grpo", "distillation"]
+CASES += ["trainer_evaluates_and_trains_twice", "from_pretrained_holds_no_whole_model"]
 
 
 def zfx_command(*words, **options):

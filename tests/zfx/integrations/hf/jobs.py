@@ -135,11 +135,11 @@ def make_dpo_trainer(folder, zero_config, **changes):
     return on_zfx(trl.DPOTrainer, zero_config, model, reference, args, **data)
 
 
-def pretrained(folder):
+def pretrained(folder, **changes):
     """A folder of this rank's own for `from_pretrained`."""
     folder = folder / f"pretrained-{os.environ['RANK']}"
     folder.mkdir(exist_ok=True, parents=True)
-    model = make_model()
+    model = make_model(**changes)
     model.config.architectures = [type(model).__name__]
     model.config.to_json_file(folder / "config.json")
     safetensors.torch.save_model(model, folder / "model.safetensors")
@@ -148,10 +148,23 @@ def pretrained(folder):
 
 def make_grpo_trainer(folder, zero_config, **changes):
     sampling = {"beta": 0.1, "num_generations": 2, "max_completion_length": 4, "max_steps": 6}
-    path = pretrained(folder)
+    path, rewards = pretrained(folder), [low_words, make_reward_model()]
     args = trl.GRPOConfig(**arguments(folder, **sampling | changes))
     data = {"train_dataset": prompts(20).select_columns("prompt"), "processing_class": make_tokenizer()}
-    return on_zfx(trl.GRPOTrainer, zero_config, path, low_words, args, **data)
+    data["reward_processing_classes"] = [None, make_tokenizer()]
+    return on_zfx(trl.GRPOTrainer, zero_config, path, rewards, args, **data)
+
+
+def make_distillation_trainer(folder, zero_config, **changes):
+    student, teacher = make_model(), make_model(initializer_range=0.1).eval()
+    args = trl.DistillationConfig(**arguments(folder, max_completion_length=4, **changes))
+    data = {"train_dataset": prompts(20).select_columns("prompt"), "processing_class": make_tokenizer()}
+    return on_zfx(trl.DistillationTrainer, zero_config, student, teacher, args, **data)
+
+
+def make_reward_model():
+    config = make_model(num_labels=1, pad_token_id=0, name_or_path="tiny/scorer").config
+    return transformers.Qwen2ForSequenceClassification(config).eval()
 
 
 def logs(trainer, names=("loss", "grad_norm", "learning_rate", "eval_loss")):

@@ -17,11 +17,16 @@ DeepSpeedEngine = ScriptEngine
 
 @functools.wraps(entry.initialize)
 def initialize(*args: Any, **kwargs: Any) -> tuple[ScriptEngine, DeepSpeedOptimizer | None, Any, Any]:
-    engine, optimizer, loader, scheduler = entry.initialize(*args, **kwargs)
+    given = inspect.signature(entry.initialize).bind(*args, **kwargs).arguments
+    source = entry.only_config(*map(given.get, ("args", "config", "config_params")))
+    if isinstance(source, dict) and given.get("optimizer") is None and "optimizer" not in source:
+        # A Trainer that only evaluates leaves the scheduler section in, and DeepSpeed ignores it.
+        unscheduled = {key: value for key, value in source.items() if key != "scheduler"}
+        given |= {"args": None, "config": unscheduled, "config_params": None}
+    engine, optimizer, loader, scheduler = entry.initialize(**given)
     if engine.global_rank == 0 and isinstance(sys.modules.get("deepspeed"), Module):
         announce()
-    given = inspect.signature(entry.initialize).bind(*args, **kwargs).arguments
-    engine.config = load_document(entry.only_config(*map(given.get, ("args", "config", "config_params"))))
+    engine.config = load_document(source)
     wrapper = engine.optimizer = None if optimizer is None else DeepSpeedOptimizer(optimizer, engine._stepper)
     if engine.zero_optimization_stage() == 3:
         describe_parameters(engine.module)

@@ -8,8 +8,8 @@ def _from(home: str, names: str) -> dict[str, str]:
     return dict.fromkeys(names.split(), home)
 
 
-_ZERO = _from(_LAYER + "zero", "Init GatheredParameters") | _from(
-    _OWN + "sharding", "ZeroParamStatus register_external_parameter unregister_external_parameter"
+_ZERO = _from(_LAYER + "zero", "Init") | _from(
+    _OWN + "sharding", "GatheredParameters ZeroParamStatus register_external_parameter unregister_external_parameter"
 )
 _GENERATION = _from(_OWN + "sharding", "unwrap_model_for_generation")
 _LEAVES = _from(_OWN + "sharding", "set_z3_leaf_modules unset_z3_leaf_modules get_z3_leaf_modules z3_leaf_module")

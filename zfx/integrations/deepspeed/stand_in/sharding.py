@@ -11,12 +11,29 @@ from typing import Any
 
 import torch
 
+from zfx import torch_private
 from zfx.errors import OptionError
-from zfx.integrations.deepspeed.zero import GatheredParameters
+from zfx.integrations.deepspeed.zero import gathered_parameters
 
 ZeroParamStatus = enum.IntEnum("ZeroParamStatus", "AVAILABLE NOT_AVAILABLE INFLIGHT")
 ZeroStageEnum = enum.IntEnum("ZeroStageEnum", "disabled optimizer_states gradients weights", start=0)
 OffloadDeviceEnum = enum.StrEnum("OffloadDeviceEnum", "none cpu nvme")
+
+
+class Available(torch.Tensor):
+    """A weight's `full_tensor()`. TRL takes that of any DTensor, converts it, and then asks it for its `ds_status`."""
+
+    __torch_function__ = torch_private.no_torch_function  # type: ignore[assignment]
+    ds_status = ZeroParamStatus.AVAILABLE
+
+    def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return super().to(*args, **kwargs).as_subclass(Available)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return self.detach().clone().requires_grad_(self.requires_grad)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.detach().__reduce_ex__(protocol)
 
 
 def describe_parameters(model: torch.nn.Module) -> None:
@@ -24,7 +41,15 @@ def describe_parameters(model: torch.nn.Module) -> None:
     for number, parameter in enumerate(model.parameters()):
         vars(parameter).update(ds_id=number, ds_numel=parameter.numel(), ds_shape=parameter.shape)
         vars(parameter).update(ds_status=ZeroParamStatus.NOT_AVAILABLE.value, ds_active_sub_modules=set())
+        vars(parameter)["zfx_whole_class"] = Available
     vars(model)["ds_external_parameters"] = tuple
+
+
+def GatheredParameters(
+    params: Any, modifier_rank: int | None = None, fwd_module: torch.nn.Module | None = None, enabled: bool = True
+) -> contextlib.AbstractContextManager[None]:
+    """As in DeepSpeed, and unlike in `zfx.zero`, the weights are in their working dtype."""
+    return gathered_parameters(params, modifier_rank, enabled, widens=False)
 
 
 class ParameterOffload:
