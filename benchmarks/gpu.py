@@ -2,7 +2,7 @@
 
     python benchmarks/gpu.py
 
-Needs the `dev` extra, and Hugging Face's hub or cache for the model. Logs go to build/gpu/.
+Needs the `dev` extra, and Hugging Face's hub or cache for the model. Logs and results go to build/gpu/.
 The exit status is 0 if every part passed, 1 if one failed or ran out of time, and 2 if there is no GPU.
 """
 
@@ -32,20 +32,19 @@ class Part:
 
 
 def parts(gpus: int) -> list[Part]:
-    # Unfused systems go first: if compiling uses up the time, their rows are already written.
-    step = ["benchmarks/step.py", "--device", "cuda", "--cases", "main", "--ranks", str(gpus), "--steps", "20"]
-    long = ["benchmarks/long_sequence.py", "--device", "cuda", "--ranks", str(gpus)]
+    # Unfused systems go first: if compiling uses up the time, their results are already written.
+    step, long = f"--set device=cuda ranks={gpus} steps=20", f"--set device=cuda ranks={gpus} steps=5 tokens=32768"
     return [
         Part("tests", ["-m", "pytest", "-m", "gpu", "-q"], 180, 10),
-        Part("update", ["benchmarks/update.py", "--device", "cuda", "--no-deepspeed"], 30, 40),
-        Part("step", [*step, "--stages", "2", "3", "--systems", "zfx", "fsdp2", "floor", *out("step")], 150, 40),
-        Part("long", [*long, "--tokens", "32768", "--steps", "5", *out("long.json"), "zfx", "fsdp2"], 90, 20),
-        Part("fused", [*step, "--stages", "3", "--systems", "zfx-fused", "fsdp2-compiled", *out("fused")], 300, 40),
+        job("update", "update --systems zfx torch torch-scaling-in-kernel copy --set device=cuda", 50),
+        job("step", f"step --cases stage-2 stage-3 --systems zfx fsdp2 {step}", 150),
+        job("long", f"long_sequence --systems zfx fsdp2 {long}", 90),
+        job("fused", f"step --cases stage-3 --systems zfx-fused fsdp2-compiled {step}", 300),
     ]
 
 
-def out(name: str) -> list[str]:
-    return ["--out", str(LOGS / name)]
+def job(name: str, arguments: str, seconds: float) -> Part:
+    return Part(name, ["-m", "benchmarks", *arguments.split(), "--out", str(LOGS / name)], seconds, 40)
 
 
 def run(part: Part, seconds: float) -> str:
@@ -67,7 +66,7 @@ def main() -> int:
     if not torch.cuda.is_available():
         print(
             f"No GPU: torch {torch.__version__} finds no CUDA device, so nothing was run. "
-            "On a CPU, use benchmarks/step.py and benchmarks/update.py.",
+            "On a CPU, use `python -m benchmarks`.",
             file=sys.stderr,
         )
         return 2

@@ -1,18 +1,17 @@
-"""Trains many transformers architectures, tiny and unmodified, on 2 ranks at stage 3, and compares with plain PyTorch.
-
-Run it from the repository's root, with the test requirements installed: `python -m benchmarks.architectures`.
+"""Each architecture of transformers is built tiny from its config, and trains unmodified for 3 steps in fp32 at stage
+3. Text has padding masks, and lengths that differ between steps and ranks. Losses and final weights must match plain
+PyTorch's, or the table shows a failure.
 """
 
-import argparse
 import functools
 import re
-import warnings
 
 import torch
-import transformers
 
+from benchmarks.harness.job import Case, Figures, Job
+from benchmarks.harness.results import Results
+from benchmarks.harness.tables import markdown
 from tests import architectures
-from tests.ranks import CONTEXT, fresh_ranks
 from tests.training import check_parity, opaque_regions, traces_made
 
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
@@ -44,7 +43,7 @@ DECODERS = {
     "qwen3_moe": EXPERTS,
     "olmoe": EXPERTS,
 }
-CASES = {
+MODELS = {
     **{name: ("CausalLM", architectures.DECODER | more) for name, more in DECODERS.items()},
     **dict.fromkeys(
         ["roberta", "distilbert", "albert", "electra", "deberta-v2", "mpnet", "modernbert"],
@@ -66,9 +65,8 @@ CASES = {
 }
 
 
-def train(name: str) -> str:
-    warnings.simplefilter("ignore")
-    task, settings = CASES[name]
+def measure(name: str, case: Case) -> Figures:
+    task, settings = MODELS[name]
     make_model = functools.partial(architectures.build, name, task, **settings)
 
     def make_batch(generator: torch.Generator, step: int, rank: int) -> dict[str, torch.Tensor]:
@@ -84,27 +82,15 @@ def train(name: str) -> str:
         f"`{re.sub(r'[0-9]+', 'N', module) or 'root'}` {cause.reason}"
         for module, cause in opaque_regions(model).items()
     }
-    return "; ".join(sorted(causes)) or f"one graph; traces: {traces_made(model)}"
+    return {"capture": "; ".join(sorted(causes)) or f"one graph; traces: {traces_made(model)}"}
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=list(CASES))
-    CONTEXT.set_forkserver_preload(["zfx.compiler", "transformers.modeling_utils"])
-    print(
-        f"torch {torch.__version__}, transformers {transformers.__version__}\n\n| architecture | capture |\n|---|---|"
-    )
-    failures = 0
-    with fresh_ranks(2) as group:
-        for name in parser.parse_args().names:
-            try:
-                outcome = group.run(train, name)[0]
-            except AssertionError as error:
-                failures += 1
-                outcome = f"FAILED\n{str(error)[-1500:]}"
-            print(f"| {name} | {outcome} |", flush=True)
-    return 1 if failures else 0
+def report(runs: Results) -> list:
+    groups: dict[str, list[str]] = {}
+    for run in runs:
+        outcome = f"FAILED: {run.error[:100]}" if run.error else run.samples("capture")[0]
+        groups.setdefault(outcome, []).append(run.system)
+    return [markdown(["capture", "architectures"], ([key, ", ".join(sorted(names))] for key, names in groups.items()))]
 
 
-if __name__ == "__main__":
-    raise SystemExit(main())
+JOB = Job(measure, report, {"systems": list(MODELS)}, quick={"systems": ["phi", "regnet"]}, shared=True)

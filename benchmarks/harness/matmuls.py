@@ -3,6 +3,7 @@
 Without them the peers would spend nearly all of a step in torch's slow matmuls, which says nothing about sharding.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,8 +12,9 @@ import torch
 from zfx.runtime.device import cpu_matmul
 
 
+@functools.cache
 def share_matmuls(dtype: torch.dtype) -> torch.library.Library:
-    """The kernels stay in place for as long as the result is kept."""
+    """The cache keeps the result, and with it the kernels."""
     library = torch.library.Library("aten", "IMPL")
     widened = {f"{name}{kind}": getattr(cpu_matmul, name) for name in ("mm", "addmm", "bmm") for kind in ("", ".out")}
     widened["_scaled_dot_product_flash_attention_for_cpu_backward"] = cpu_matmul.attention_backward

@@ -1,0 +1,1 @@
+"""What the jobs share: ranks, peers, measuring, results, and the pages made from them."""
