@@ -4,7 +4,7 @@ tokens, so a wrong gradient shows in the next loss. A peer whose loss strays fro
 | system | what it is |
 |---|---|
 | `fsdp2`, `deepspeed` | The unchanged model, as zfx gets it |
-| `fsdp2-by-hand` | torch's chunked `linear_cross_entropy`, and MLPs in checkpointed tiles |
+| `fsdp2-by-hand` | The loss in tiles that make their gradients at once, so no matmul is repeated, and MLPs in checkpointed tiles |
 | `deepspeed-by-hand` | DeepSpeed's `TiledFusedLogitsLoss` and `TiledMLP` |
 | `fsdp2-compiled:SHARE` | That `activation_memory_budget` for `torch.compile`, in place of checkpointing |
 | `zfx-fused:SIZE` | That `memory_budget`, which counts only tensors |
@@ -38,21 +38,34 @@ HEADLINE = {
 }
 
 
+def with_gradient(tensor: Tensor, gradient: Tensor) -> Tensor:
+    """Zero, which gives `tensor` that gradient."""
+    term = (tensor * gradient).sum()
+    return term - term.detach()
+
+
 def tile_by_hand(model: nn.Module, library: str, tokens: int) -> None:
     if library == "deepspeed":
         from deepspeed.runtime.sequence_parallel.ulysses_sp import TiledFusedLogitsLoss, TiledMLP
 
-    def summed(head: nn.Module, hidden: Tensor, labels: Tensor) -> Tensor:
-        return F.cross_entropy(head(hidden).float().flatten(0, -2), labels.flatten(), reduction="sum")
-
     def forward(input_ids: Tensor, labels: Tensor) -> SimpleNamespace:
         hidden, head = model.model(input_ids=input_ids).last_hidden_state, model.lm_head
         labels, tiles = F.pad(labels[:, 1:], (0, 1), value=-100), max(tokens // LOSS_ROWS, 1)
+        # The tiles get a leaf of their own, since DeepSpeed refuses a second gradient for the tied weight.
+        weight = head.weight.detach().requires_grad_()
+
+        def loss_of(weight: Tensor, rows: Tensor, wanted: Tensor) -> Tensor:
+            return F.cross_entropy(F.linear(rows, weight).float(), wanted, reduction="sum") / (labels >= 0).sum()
+
         if library == "deepspeed":
-            total = TiledFusedLogitsLoss.apply(summed, head, hidden, labels, None, tiles, [head.weight], "sum")
-            return SimpleNamespace(loss=total / (labels >= 0).sum())
-        options = nn.LinearCrossEntropyOptions()
-        loss = F.linear_cross_entropy(hidden.flatten(0, 1), head.weight, labels.flatten(), options=options)
+            loss = TiledFusedLogitsLoss.apply(loss_of, weight, hidden, labels, None, tiles, [weight], "sum")
+            return SimpleNamespace(loss=loss + with_gradient(head.weight, weight.grad))
+        loss, gradients = 0, []
+        for rows, wanted in zip(hidden[0].chunk(tiles), labels[0].chunk(tiles), strict=True):
+            (part := loss_of(weight, rows := rows.detach().requires_grad_(), wanted)).backward()
+            loss += part.detach()
+            gradients.append(rows.grad)
+        loss = loss + with_gradient(hidden, torch.cat(gradients)) + with_gradient(head.weight, weight.grad)
         return SimpleNamespace(loss=loss)
 
     def mlp_forward(mlp: nn.Module, x: Tensor) -> Tensor:
