@@ -4,7 +4,7 @@ tokens, so a wrong gradient shows in the next loss. A peer whose loss strays fro
 | system | what it is |
 |---|---|
 | `fsdp2`, `deepspeed` | The unchanged model, as zfx gets it |
-| `fsdp2-by-hand` | The loss in tiles that make their gradients at once, so no matmul is repeated, and MLPs in checkpointed tiles |
+| `fsdp2-by-hand` | The loss in tiles that repeat no matmul, and MLPs in checkpointed tiles |
 | `deepspeed-by-hand` | DeepSpeed's `TiledFusedLogitsLoss` and `TiledMLP` |
 | `fsdp2-compiled:SHARE` | That `activation_memory_budget` for `torch.compile`, in place of checkpointing |
 | `zfx-fused:SIZE` | That `memory_budget`, which counts only tensors |

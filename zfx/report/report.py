@@ -51,7 +51,7 @@ class Report:
 
     @cached_property
     def graphs(self) -> dict[str, GraphModule]:
-        """A `GraphModule` for `"trace"` and for the graph after each pass, by name. They can be read, but not called."""
+        """A `GraphModule` for `"trace"` and for the graph after each pass, by name. They are not callable."""
         return {name: GraphModule(torch.nn.Module(), graph) for name, graph in self._step.history()}
 
     def listing(self, after: str | None = None, *, module: str = "") -> str:
