@@ -43,7 +43,7 @@ def test_prune_removes_what_serves_an_output_without_a_gradient():
         ["a"],
     ]
     assert listing(after, "forward") == listing(before, "forward")
-    assert listing(after, "update") == "squared_norm grad_norm update"
+    assert listing(after, "update") == "grad_norm update"
 
 
 def test_prune_removes_gradients_that_nobody_asked_for():

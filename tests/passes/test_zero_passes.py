@@ -29,7 +29,7 @@ def test_shard_optimizer_gathers_new_weights_behind_the_next_forward():
         listing(graph, "update")
         == "squared_norm all_reduce wait grad_norm update:0 cast:0 all_gather:0 update:1 cast:1 all_gather:1"
     )
-    assert sharded_state(graph) == {"master", "moment0"}
+    assert sharded_state(graph) == {"master", "exp_avg"}
 
 
 def test_shard_gradients_changes_what_is_kept_and_not_what_is_sent():
@@ -44,7 +44,7 @@ def test_shard_weights_gathers_a_bucket_for_as_long_as_it_is_read():
     assert listing(graph, "forward") == f"{layers[0]} {layers[1]} sum results"
     assert listing(graph, "backward", [ops.all_gather]) == "all_gather:1"  # The input needs no gradient.
     assert listing(graph, "update") == "squared_norm all_reduce wait grad_norm update:0 update:1"
-    assert sharded_state(graph) == {"weight", "gradient", "moment0"}
+    assert sharded_state(graph) == {"weight", "gradient", "exp_avg"}
 
 
 def test_shard_weights_leaves_resident_buckets_whole():

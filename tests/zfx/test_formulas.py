@@ -81,7 +81,7 @@ def test_state_and_traffic_match_the_zero_table(ranks, stage, size):
     bytes_per_parameter = [16, 4 + 12 / size, 2 + 14 / size, 14 / size][stage]
     unit = 2 * PARAMETERS * (size - 1) / size
     for held, sent, reported_state, reported_wire in ranks(size).run(one_step, stage):
-        assert held == reported_state == bytes_per_parameter * PARAMETERS
+        assert held == reported_state == round(bytes_per_parameter * PARAMETERS)
         assert [sent, reported_wire] == pytest.approx([[2, 2, 2, 3][stage] * unit] * 2, abs=16)
 
 

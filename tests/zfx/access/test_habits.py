@@ -97,7 +97,7 @@ def use_own_collectives(options, reads):
 
 
 def all_habits(options):
-    with mock.patch("zfx.runtime.machine.SECONDS_TO_REFRESH", 0.1):
+    with mock.patch("zfx.engine.refresh.SECONDS_TO_REFRESH", 0.1):
         for habit in (copy_the_model, step_by_hand, swap_weights, edit_a_little_many_times, use_own_collectives):
             habit(options, reads=options["stage"] == 3 or dist.get_rank() == 0)
             dist.barrier()

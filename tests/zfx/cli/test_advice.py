@@ -29,7 +29,7 @@ def fits(output):
 @pytest.mark.parametrize(
     ("given", "memory", "expected"),
     [
-        ("--seq=32768 --checkpointing --stages=3", 18e9, "--fuse"),
+        ("--seq=32768 --stages=3", 12e9, "--fuse"),
         ("--seq=128 --stages=0", 5e9, "--stages"),
         ("--seq=4096 --batch=6 --fuse --checkpointing --stages=3", 6e9, "--batch"),
         ("--seq=128 --ranks=4 --fuse --checkpointing --stages=3", 3.2e9, "--offload-optimizer"),
@@ -44,11 +44,11 @@ def test_each_piece_of_advice_is_new_and_fits_when_pasted(plan, given, memory, e
 
 
 def test_the_advised_code_fits_as_well(plan):
-    _, output, _ = plan(".", "--seq=32768", "--stages=3", config=LARGE, memory=25e9)
+    _, output, _ = plan(".", "--seq=32768", "--stages=3", config=LARGE, memory=12e9)
     keywords = re.search(r"zfx.compile\(model, (.*)\)", output)[1]
     model = load_without_weights(".", checkpointing="checkpointing_enable()" in output)
     inputs = dict.fromkeys(("input_ids", "labels"), torch.zeros(1, 32768, dtype=torch.int64))
-    assert zfx.plan(model, inputs, world_size=8, device="h100", **eval(f"dict({keywords})")).peak_bytes < 0.9 * 25e9
+    assert zfx.plan(model, inputs, world_size=8, device="h100", **eval(f"dict({keywords})")).peak_bytes < 0.9 * 12e9
 
 
 def test_advice_for_a_deepspeed_config_is_given_as_its_keys(plan, tmp_path):

@@ -19,7 +19,7 @@ def test_stages_are_compared_against_the_devices_memory(plan, tmp_path):
     status, output, _ = plan(".", "--ranks=8", "--seq=16", "--device=small.json", "--grad-dtype=bf16", "--save=a.html")
     parameters = 9 * 512 * 512 + 3 * 512
     assert status == 0 and f"{parameters:,} parameters" in output
-    expected = [16, 4 + 12 / 8, 2 + 14 / 8, 16 / 8]
+    expected = [16, 4 + 12 / 8, 2 + 14 / 8, 14 / 8]
     assert [float(row[1]) for row in rows(output).values()] == [round(n * parameters / 1e6, 1) for n in expected]
     assert [row[-1] for row in rows(output).values()] == ["no", "yes", "yes", "yes"]
     assert "LlamaForCausalLM" in (tmp_path / "a.html").read_text()

@@ -344,9 +344,9 @@ def updated_twice(graph):
 @breaks(Rule.UPDATE_ONCE, "leaves the new weight of layers.0 unwritten", "shard_gradients", stage=2, precision="bf16")
 def master_never_cast(graph):
     cast = first(graph, ops.cast)
-    weight = cast.args[1]
+    piece = cast.args[1]
     drop(cast)
-    return weight
+    return piece.args[0]
 
 
 @breaks(Rule.UPDATE_ONCE, "no all_gather follows", "shard_optimizer", stage=1)

@@ -34,7 +34,8 @@ def profiled_ranges():
 
 def test_real_runs_carry_named_ranges(ranks):
     for names in ranks(2).run(profiled_ranges):
-        assert [names.count(f"zfx::{phase}") for phase in ("forward", "backward", "update")] == [1, 1, 1]
+        # The update has a range for its norm, and one for the rest.
+        assert [names.count(f"zfx::{phase}") for phase in ("forward", "backward", "update")] == [1, 1, 2]
         for layer in range(4):
             counts = [names.count(f"zfx::{op} layers.{layer}") for op in ("all_gather", "reduce_scatter", "update")]
             assert counts == [2, 1, 1]

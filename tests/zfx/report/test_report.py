@@ -83,7 +83,8 @@ def test_the_perfetto_trace_has_a_track_for_each_stream(report, tmp_path):
     slices = {name: [e for e in events if e["ph"] == "X" and e["tid"] == tid] for name, tid in tracks.items()}
     for track in slices.values():
         assert all(first["ts"] + first["dur"] <= second["ts"] for first, second in itertools.pairwise(track))
-    assert sum(event["args"]["bytes"] for event in slices["gather"] + slices["reduce"]) == report.wire_bytes
+    buckets = [event for event in slices["gather"] + slices["reduce"] if event["name"] != "all_reduce"]  # the norm's
+    assert sum(event["args"]["bytes"] for event in buckets) == report.wire_bytes
     assert max(sum(event["args"].values()) for event in events if event["ph"] == "C") == report.peak_bytes
 
 

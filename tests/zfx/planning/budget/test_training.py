@@ -23,7 +23,7 @@ LOSS = torch.nn.Module.__call__
 
 class Branching(Stack):
     def forward(self, hidden):
-        return super().forward(hidden if hidden.abs().sum() > 0 else -hidden)
+        return super().forward(hidden if hidden.numpy().any() else -hidden)
 
 
 def smallest(rows, model=None, width=WIDTH, **options):
