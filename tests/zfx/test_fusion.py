@@ -209,10 +209,11 @@ def test_embedding_gradients_go_row_by_row_into_their_bucket(tied, padding):
 
 
 def test_large_activations_are_written_into_huge_pages(monkeypatch):
-    monkeypatch.setattr("zfx.lowering.codegen.LARGEST_REUSED_BY_MALLOC", 1)
+    monkeypatch.setattr("zfx.runtime.device.cpu_ops.CpuOps.large_bytes", 1)
     make_model = functools.partial(architectures.build, "llama", num_hidden_layers=1)
     with mock.patch(
-        "zfx.lowering.codegen.empty_on_host", side_effect=lambda n, dtype: torch.full((n,), torch.nan, dtype=dtype)
+        "zfx.runtime.device.cpu_ops.empty_on_host",
+        side_effect=lambda n, dtype: torch.full((n,), torch.nan, dtype=dtype),
     ) as empty:
         check_parity(make_model, lambda g, step, rank: architectures.text(g, length=5 + step), architectures.loss)
     assert empty.called

@@ -25,7 +25,7 @@ def counted(**options):
     model = zfx.compile(seeded(Decoder), stage=3, bucket_size=72, **options)
     buckets, started = Engine.of(model).gatherer.buckets, []
     gather = buckets.gather
-    buckets.gather = lambda bucket, kind: started.append(bucket) or gather(bucket, kind)
+    buckets.gather = lambda bucket, kind, exact=False: started.append(bucket) or gather(bucket, kind, exact)
     return model, started
 
 

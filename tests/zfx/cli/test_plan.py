@@ -73,7 +73,8 @@ def test_bad_input_gets_one_line_and_a_failure(plan, words, config, message):
 
 def test_the_largest_tensors_are_named_with_their_modules(plan):
     _, output, _ = plan(".", "--stages=3", "--seq=256", config=LLAMA | {"vocab_size": 50_000, "hidden_size": 64})
-    assert "lm_head 1 x bfloat16[256, 50000] 25.6 MB" in " ".join(output.split())
+    assert "lm_head 3 x float32[6250, 64] optimizer 4.8 MB" in " ".join(output.split())
+    assert "model.layers.0.mlp 2 x bfloat16[1, 256, 512] 524.3 kB" in " ".join(output.split())
 
 
 def test_a_deepspeed_config_is_planned_as_the_flags_that_it_amounts_to(plan, tmp_path):
