@@ -24,6 +24,7 @@ nav:
   - Guides:
       - guides/training.md
       - guides/memory.md
+      - guides/quantization.md
       - guides/parallelism.md
       - guides/checkpoints.md
       - guides/frameworks.md

@@ -28,6 +28,7 @@ from zfx.parameters.full_tensor import gather_whole
 from zfx.parameters.sharded import user_attributes
 from zfx.pipeline import passes_for
 from zfx.planning.simulate.profiles import cost_model, profile_for
+from zfx.quantized.detection import packed_format, quantized_weights, refuse_wrapped_buffers
 from zfx.runtime.comm.groups import World, join_world
 from zfx.runtime.comm.rank_sync import digest
 
@@ -119,6 +120,9 @@ def _uncompile(engine: Engine, additions: list[Additions]) -> None:
     engine.world.sync.together("compiling a model again")
     wholes = {}
     for master in engine.masters.values():
+        if (quantized := packed_format(master)) is not None:
+            wholes[id(master)] = quantized.unpack(gather_whole(master, engine.world))
+            continue
         whole = wholes[id(master)] = paged_copy(gather_whole(master, engine.world))
         vars(whole.requires_grad_(master.requires_grad)).update(user_attributes(master))
     for entry in engine.interception.entries:
@@ -145,6 +149,10 @@ def _check_model(model: Any) -> None:
             raise OptionError(f"{name} belongs to a compiled model already: compile both models as one module.")
         if isinstance(parameter, DTensor):
             raise OptionError(f"{name} is sharded already: compile the plain model, without fully_shard.")
+    refuse_wrapped_buffers(model)
+    for found in quantized_weights(model):
+        if found.weight.is_meta:
+            raise OptionError(f"{found.name} is quantized but has no values: load the model on every rank.")
 
 
 def _check_agreement(model: torch.nn.Module, options: Options, world: World) -> None:
@@ -156,6 +164,7 @@ def _check_agreement(model: torch.nn.Module, options: Options, world: World) -> 
     for name, tensor in tensors:
         kind = ("trainable" if tensor.requires_grad else "fixed") + (", on the meta device" if tensor.is_meta else "")
         facts[f"the model's {name}"] = f"{tensor.dtype}{list(tensor.shape)}, {kind}"
+    facts |= {f"the format of {found.name}": found.format.description for found in quantized_weights(model)}
     facts["the order of the model's parameters"] = digest([name for name, _ in tensors])
     if len(set(world.sync.exchange(digest(facts), "zfx.compile"))) == 1:
         return

@@ -30,6 +30,7 @@ __all__ = [
 without_dispatch_modes = _disable_current_modes
 without_torch_function = torch._C.DisableTorchFunctionSubclass
 with_torch_function = torch._C._EnableTorchFunction
+with_torch_function = torch._C._EnableTorchFunction
 without_dynamo = torch._disable_dynamo
 without_autocast = torch._C._DisableAutocast
 no_torch_function = torch._C._disabled_torch_function_impl

@@ -17,11 +17,13 @@ from zfx.ir.graph import erase, find, info, operands, phase_of, tensors_in, valu
 from zfx.ir.pass_spec import Property, declare
 from zfx.ir.setting import Setting
 from zfx.ir.tokens import ATTENTIONS, Axis, follow, name_of
-from zfx.passes.memory.head import PROJECTIONS
+from zfx.passes.memory import head
 from zfx.passes.memory.regions import MOVABLE, Region, Survey, Untileable, make_room, tile_rows, tolerate_strides
 from zfx.passes.memory.shaping import Shaper
+from zfx.quantized.linear import QUANTIZED_MATMULS
 
 aten = torch.ops.aten
+PROJECTIONS = (*head.PROJECTIONS, *QUANTIZED_MATMULS)
 FEWEST_TILES = 4
 SMALLEST_GAIN = 4 << 20  # bytes
 MOST_MATMULS = 32  # A loop needs all of its weights at once.
@@ -50,7 +52,7 @@ def tile(graph: Graph, setting: Setting) -> Graph:
 
 
 def _projects(node: Node) -> bool:
-    weight = operands(node)[-1]
+    weight = operands(node)[1 if node.target in QUANTIZED_MATMULS else -1]
     while is_view(weight) or weight.target is aten._to_copy.default:
         weight = operands(weight)[0]
     return weight.target is ops.parameter

@@ -12,12 +12,16 @@ from zfx.access.pages import release_module
 from zfx.engine.compiled_model import Engine
 from zfx.errors import ZfxError
 from zfx.parameters.pickling import refuse_other_rows
+from zfx.quantized.detection import format_of, packed_format
+from zfx.quantized.format import WORD
 
 
 def keep_weights_in_place(engine: Engine) -> None:
     for entry in engine.interception.entries:
         torch_private.set_converter(entry.module, functools.partial(_convert, engine, entry.name, entry.module))
         entry.module.register_load_state_dict_pre_hook(_copy_instead_of_assigning)
+        if engine.interception.formats:
+            entry.module.register_load_state_dict_pre_hook(_pack_quantized)
         entry.module.register_load_state_dict_post_hook(functools.partial(release_module, engine))
     shards = _LoadedShards(engine)
     engine.model.register_load_state_dict_pre_hook(functools.partial(shards.check))
@@ -43,6 +47,20 @@ class _LoadedShards:
 def _copy_instead_of_assigning(module: torch.nn.Module, state: Any, prefix: str, metadata: Any, *_: Any) -> None:
     if torch_private.parameter_dict(module):
         metadata["assign_to_params_buffers"] = False
+
+
+def _pack_quantized(module: torch.nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """So that the plain model's state dict loads."""
+    for key, master in module.named_parameters(recurse=False):
+        name, ours = prefix + key, packed_format(master)
+        if ours is None or name not in state or state[name].dtype is WORD:
+            continue
+        weight = ours.take(name, state)
+        theirs = format_of(weight, module, name)
+        if theirs is None or theirs.description != ours.description:
+            given = f"a plain {weight.dtype} tensor" if theirs is None else theirs.description
+            raise ZfxError(f"{name} is {ours.description}, so it can't be loaded from {given}: quantize both alike.")
+        state[name] = theirs.pack(theirs.parts_of(weight, module))
 
 
 def _convert(

@@ -9,6 +9,7 @@ import torch
 from zfx import torch_private
 from zfx.engine.compiled_model import Engine
 from zfx.parameters.sharded import user_attributes
+from zfx.quantized.detection import packed_format
 
 
 class Additions:
@@ -65,6 +66,8 @@ def _whole_copy(master: Any, engine: Engine) -> torch.Tensor:
     if engine.options.precision and dtype.is_floating_point:
         dtype = torch.promote_types(dtype, torch.float32)
     values = torch.empty(master.shape, dtype=dtype, device=engine.device).copy_(master.detach())
+    if (quantized := packed_format(master)) is not None:
+        return quantized.unpack(values)
     whole = torch.nn.Parameter(values, master.requires_grad)
     vars(whole).update(user_attributes(master))
     return whole

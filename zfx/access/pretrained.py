@@ -19,6 +19,8 @@ from zfx.errors import ZfxError
 from zfx.parameters import mirrors
 from zfx.parameters.full_tensor import gather_whole
 from zfx.parameters.sharded import Master
+from zfx.quantized.detection import plain_entries
+from zfx.quantized.format import WORD
 from zfx.runtime.comm.invitation import TOGETHER, Invitation
 
 logger = logging.getLogger("zfx")
@@ -60,9 +62,11 @@ def _gathering(engine: Engine, module: torch.nn.Module, save: Any) -> Callable[.
             parts: list[Any] = [parameter for parameter in module.parameters() if isinstance(parameter, Master)]
         else:
             parts = [value for value in given.values() if isinstance(value, DTensor)]
+            if not parts and engine.interception.formats:
+                arguments["state_dict"] = _tied_alike(given, module, lambda value: value)
         if not parts:  # Nothing is sent, so one rank may call this alone.
             writes = world.rank == 0 or (call.arguments.get("is_main_process") and given != {})
-            return save(*args, **kwargs) if writes else None
+            return save(*call.args, **call.kwargs) if writes else None
 
         def prepare(read: Callable[[torch.Tensor], Any]) -> Any:
             """Gives the context in which `call` sees whole weights."""
@@ -142,7 +146,13 @@ def _tied_alike(state: dict[str, Any], module: torch.nn.Module, gather: Callable
     parameters = dict(module.named_parameters(remove_duplicate=False))
     keys = {name: id(parameters[name]) if name in parameters else name for name in state}
     wholes: dict[Any, Any] = {}
+    entries: dict[str, Any] = {}
     for name, value in state.items():
         if keys[name] not in wholes:
             wholes[keys[name]] = gather(value)
-    return {name: wholes[keys[name]] for name in state}
+        entries |= plain_entries(name, parameters.get(name) if _is_packed(value) else None, wholes[keys[name]])
+    return entries
+
+
+def _is_packed(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.dtype is WORD

@@ -8,6 +8,7 @@ from zfx.access.pages import release_pages
 from zfx.engine.compiled_model import Engine
 from zfx.parameters.full_tensor import gather_whole
 from zfx.parameters.sharded import Master
+from zfx.quantized.detection import plain_entries
 
 
 def full_state_dict(model: torch.nn.Module, *, rank0_only: bool = False) -> dict[str, Any]:
@@ -20,12 +21,12 @@ def full_state_dict(model: torch.nn.Module, *, rank0_only: bool = False) -> dict
     engine.world.sync.together("zfx.full_state_dict")
     keeps = engine.world.rank == 0 or not rank0_only
     wholes: dict[int, torch.Tensor | None] = {}
-    result = {}
+    result: dict[str, Any] = {}
     for name, value in model.state_dict(keep_vars=True).items():
         if isinstance(value, torch.Tensor) and id(value) not in wholes:
             whole = value.detach().to("cpu", copy=True) if not isinstance(value, Master) else _whole(value, engine)
             wholes[id(value)] = whole if keeps else None
-        result[name] = wholes.get(id(value), value)
+        result |= plain_entries(name, value, wholes.get(id(value), value))
     return result if keeps else {}
 
 

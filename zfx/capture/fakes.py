@@ -102,7 +102,7 @@ class Fakes:
         written = written_operands(op, args, kwargs) if schema.written else []
         # Nothing says that another library's fake kernel reads only its operands.
         key = None
-        if op.namespace == "aten":
+        if op.namespace in ("aten", "zfx"):
             key = (op, torch.get_default_dtype(), self._key((*args, *kwargs.values())), *kwargs)
         outcome = self._outcomes.get(key)
         if outcome is None:

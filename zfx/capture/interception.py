@@ -2,15 +2,20 @@
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Protocol
 
 import torch
 
 from zfx import torch_private
+from zfx.capture.fakes import Fake
 from zfx.capture.identity import Kept
 from zfx.capture.ledger import Ledger
+from zfx.capture.untraceable import Untraceable
 from zfx.errors import ZfxError
+from zfx.quantized.detection import quantized_weights
+from zfx.quantized.linear import linear_layer, register
 
 
 class Handler(Protocol):
@@ -36,23 +41,39 @@ class Parameters(dict[str, Any]):
     def __init__(self, entries: dict[str, Any], interception: "Interception") -> None:
         super().__init__(entries)
         self.interception = interception
+        self._unpacked: dict[str, weakref.ref[torch.UntypedStorage]] = {}
 
     def __getitem__(self, name: str) -> Any:
-        lent = self._lend(name)
+        lent = self._lend(name, by_name=True)
         # Code that asks for a weight by name may be about to hand it to a foreign kernel.
         if hasattr(type(lent), "zfx_hold"):
             lent.zfx_hold()
         return lent
 
-    def _lend(self, name: str) -> Any:
+    def _lend(self, name: str, by_name: bool = False) -> Any:
         parameter = super().__getitem__(name)
         if parameter is None:
             return None
+        if id(parameter) in self.interception.formats:
+            return self._lend_quantized(name, parameter, by_name)
         kept = self.interception.kept
         return kept.of(parameter) if kept else self.interception.handler.lend(parameter)
 
+    def _lend_quantized(self, name: str, parameter: torch.Tensor, by_name: bool) -> torch.Tensor:
+        """Its library's object, wherever it is whole. A forward that only lists its parameters gathers nothing."""
+        words = self.interception.handler.lend(parameter)
+        if words is parameter or not (by_name or type(words) is torch.nn.Parameter):
+            return words
+        if type(words) is Fake:
+            raise Untraceable(f"reads its quantized {name} in code of its own")
+        weight = self.interception.formats[id(parameter)].unpack(words)
+        self._unpacked[name] = weakref.ref(weight.untyped_storage())
+        return weight
+
     def __setitem__(self, name: str, value: Any) -> None:
         """Code that swaps a weight for a while puts back what it was lent."""
+        if name in self._unpacked and value is not None and value.untyped_storage() is self._unpacked[name]():
+            return
         super().__setitem__(name, vars(value).get("zfx_master", value) if isinstance(value, torch.Tensor) else value)
 
     def get(self, name: str, default: Any = None) -> Any:
@@ -83,7 +104,14 @@ class Entry:
             return self.own_forward
         cls = type(self.module)
         forward = next(vars(base)["forward"] for base in cls.__mro__ if "forward" in vars(base))
+        weight = dict.get(torch_private.parameter_dict(self.module), "weight")
+        if (found := self.interception.formats.get(id(weight))) is not None and found.forward == _full_name(forward):
+            return functools.partial(self._quantized_forward, weight, register(found))
         return forward.__get__(self.module, cls) if hasattr(type(forward), "__get__") else forward
+
+    def _quantized_forward(self, weight: Any, format_name: str, *args: Any, **kwargs: Any) -> torch.Tensor:
+        (x,) = (*args, *kwargs.values())
+        return linear_layer(self.module, x, self.interception.handler.lend(weight), format_name)
 
     @torch_private.without_dynamo
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -102,6 +130,11 @@ class Entry:
         return getattr(self.__wrapped__, name)
 
 
+def _full_name(function: Any) -> str:
+    """Of its code, so that a wrapper doesn't pass for what it wraps."""
+    return f"{function.__module__}.{function.__code__.co_qualname}" if hasattr(function, "__code__") else ""
+
+
 class Interception:
     def __init__(self, model: torch.nn.Module, handler: Handler) -> None:
         self.handler = handler
@@ -112,6 +145,8 @@ class Interception:
         self.ledger = Ledger()
         self.owner: Any = None
         """The engine, if the model is compiled."""
+        self.formats = {id(found.weight): found.format for found in quantized_weights(model)}
+        """Of the quantized weights, by their `id`."""
         # Modules without parameters are part of their caller, so two models may share them.
         self.entries = [
             Entry(name, module, self)

@@ -63,6 +63,7 @@ _RULES = (
     | _under(_STANDARD, Trust.IMPORT, "importlib/__init__.py")
     | {"<frozen importlib": Trust.IMPORT}
     | _under(_ZFX, Trust.TRANSPARENT, "capture/")
+    | _under(_ZFX, Trust.LAYER, "quantized/linear.py:linear_layer")
     | _under(_ZFX, Trust.SEALED, "engine/wrappers.py:_refuse_ddp")
     | _under(_ZFX, Trust.IMPORT, "integrations/deepspeed/stand_in/modules.py")
     | _under(_ZFX, Trust.PURE, "access/gathering.py integrations/deepspeed/zero.py")

@@ -120,6 +120,8 @@ class Watch:
         self.reads.name(entry.module, entry.name)
         self.reads.know(entry.own_forward, f"{entry.name}.forward")
         self.reads.class_attribute(self.reads.class_of(entry.module), "forward")
+        if entry.interception.formats:  # Which forward a quantized layer runs depends on its weight.
+            self.reads.item(torch_private.parameter_dict(entry.module), "weight", entry.name)
 
     def _on_old_tensor(self, tensor: torch.Tensor, label: str) -> None:
         if id(parameter_for(tensor)) in self._weights or type(tensor) is Fake:

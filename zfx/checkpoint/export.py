@@ -29,6 +29,11 @@ def export(path: Path, out: Path, dtype: torch.dtype | None, largest_file: int, 
         checkpoint = Checkpoint(path, locks)
         if (earlier := _earlier(out)) and not force:
             raise CheckpointError(f"{earlier[0]} exists: export to another place, or pass --force to replace it.")
+        if quantized := list(checkpoint.manifest.get("quantized", ())):
+            raise CheckpointError(
+                f"{path} has quantized weights ({some(quantized)}), which only their library can write: "
+                "load it with zfx.load, and call save_pretrained or zfx.full_state_dict."
+            )
         checkpoint.verify()
         if left_out := checkpoint.manifest.get("left_out"):
             logger.warning("%s was saved without its frozen weights, so the export lacks %s.", path, some(left_out))

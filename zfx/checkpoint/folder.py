@@ -71,7 +71,8 @@ def write_manifest(shards: Path, contents: dict[str, Any]) -> None:
                 sync_folder(folder)
     # The oldest format that can say it, so that earlier releases read what they can.
     is_split = any("split" in entry for entry in contents["tensors"].values())
-    version = 2 if is_split or "left_out" in contents or isinstance(contents["optimizer"], list) else 1
+    has_newer_keys = not contents.keys().isdisjoint(("left_out", "quantized"))
+    version = 2 if is_split or has_newer_keys or isinstance(contents["optimizer"], list) else 1
     manifest = {"format": version, "shards": shards.name, **contents}
     write_atomically(shards.parent / MANIFEST, _sealed(manifest), shards / "manifest.draft")
 

@@ -140,10 +140,13 @@ class Loader:
 
     def _match(self, stored: Mapping[str, Source], spare_is_error: bool) -> None:
         missing, misshapen, untied = [], [], []
+        formats = self.checkpoint.manifest.get("quantized", {}) if isinstance(self.checkpoint, Checkpoint) else {}
         for name, tensor in self.model.tensors.items():
             found = [stored[alias] for alias in self.model.names[name] if alias in stored]
             if not found:
                 missing += [] if self._left_out.get(name) == list(tensor.shape) else [name]
+            elif (theirs := formats.get(name)) != (ours := self.model.formats.get(name)):
+                misshapen.append(f"{name} ({theirs or 'not packed by zfx'}, not {ours or 'a plain tensor'})")
             elif wrong := [source for source in found if source.shape != tuple(tensor.shape)]:
                 misshapen.append(f"{name} ({list(wrong[0].shape)}, not {list(tensor.shape)})")
             elif name in self.model.parameters and not _converts(found[0].dtype, tensor.dtype):

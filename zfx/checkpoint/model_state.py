@@ -18,6 +18,7 @@ from zfx.engine.compiled_model import Engine
 from zfx.optim.base import GraphOptimizer
 from zfx.parameters.parts import new_part, part_of
 from zfx.parameters.sharded import Master, Wrapper
+from zfx.quantized.detection import packed_format
 
 logger = logging.getLogger("zfx")
 
@@ -40,6 +41,8 @@ class ModelState:
         self.buffers = {names[id(buffer)][0]: buffer for buffer in model.buffers() if id(buffer) in names}
         self.tensors = self.parameters | self.buffers
         self.names = {name: names[id(tensor)] for name, tensor in self.tensors.items()}
+        self.formats = {name: found.description for name, p in self.parameters.items() if (found := packed_format(p))}
+        """Of the quantized weights."""
         self.modules_with_extra_state = {
             name: module
             for name, module in model.named_modules()

@@ -131,11 +131,13 @@ def _collect(
     kept = {name: tensor for name, tensor in model.parameters.items() if tensor.requires_grad or not exclude_frozen}
     left_out = {name: list(tensor.shape) for name, tensor in model.parameters.items() if name not in kept}
     parameters = {name: writer.add_common(tensor, f"model/{name}") for name, tensor in kept.items()}
+    quantized = {name: kind for name, kind in model.formats.items() if name in kept}
     described = [describe_optimizer(optimizer, model, writer) for optimizer in optimizers]
     description = {
         "parameters": parameters,
         "aliases": {alias: name for alias, name in model.aliases.items() if name not in left_out},
         "frozen": [name for name, tensor in kept.items() if not tensor.requires_grad],
+        **({"quantized": quantized} if quantized else {}),
         **({"left_out": left_out} if left_out else {}),
         "optimizer": described if len(described) > 1 else next(iter(described), None),
         "loss_scale": None if scaler is None else scaler.state_dict(),

@@ -21,7 +21,7 @@ from zfx.engine.check import Check
 from zfx.engine.lazy_weights import Gatherer
 from zfx.engine.meter import Meter
 from zfx.engine.outside import Outside
-from zfx.engine.placement import adopt_parameters, allocate_states
+from zfx.engine.placement import adopt_parameters, allocate_states, pack_quantized
 from zfx.engine.program_cache import Compiled, Variant
 from zfx.engine.refresh import Refresher
 from zfx.engine.replanning import Budget
@@ -67,9 +67,12 @@ class Engine:
         self.storage = Storage(world.device, None)
         self.store.set_states(allocate_states(setting, world, mesh, self.storage, []))
         world.device.finish()
+        formats = pack_quantized(model)
         tied = find_ties(model, world)
         adopt_parameters(model, self.store.states, world)
         self.masters: dict[str, Any] = dict(model.named_parameters())
+        for name, found in formats.items():
+            self.masters[name].zfx_format = found
         self.weights = Weights(self.layout, self.device, {id(m): name for name, m in self.masters.items()}, frozenset())
         self.gatherer = Gatherer(self.buckets, setting.strategy.prefetch_depth > 0, lambda: self.backward.begin(False))
         self.whole_gradients = WholeGradients(self)

@@ -232,7 +232,13 @@ class LazyWeight(torch.Tensor):
     def resolve(self) -> torch.Tensor:
         self._check_unchanged()
         whole, like = self.zfx_place.gatherer.read(self.zfx_place), self.zfx_place.like
+        whole = whole if whole.dtype is like.dtype else whole.view(like.dtype)
         return whole.as_strided(like.shape, like.stride(), whole.storage_offset() + like.storage_offset())
+
+    def zfx_view_as(self, dtype: torch.dtype) -> torch.Tensor:
+        """For the parts of a packed weight. A bucket's length need not be a multiple of a wider dtype's."""
+        like = self.zfx_place.like
+        return self._view(like.view(dtype)) if dtype.itemsize <= like.itemsize else self.clone().view(dtype)
 
     def zfx_hold(self, has_address: bool = False) -> None:
         """Makes its memory readable by code that bypasses the dispatcher."""
@@ -249,7 +255,8 @@ class LazyWeight(torch.Tensor):
         if whole is not None:
             with torch_private.without_torch_function():
                 vars(self).setdefault("zfx_no_memory", super().untyped_storage())
-            torch_private.set_memory(self, whole.untyped_storage(), whole.storage_offset() + offset)
+            start = int(whole.storage_offset()) * whole.itemsize // self.zfx_place.like.itemsize
+            torch_private.set_memory(self, whole.untyped_storage(), start + offset)
         elif "zfx_no_memory" in vars(self):
             torch_private.set_memory(self, vars(self).pop("zfx_no_memory"), offset)
 

@@ -1,5 +1,6 @@
 """Moves a model's parameters into the runtime's buffers, and between them when the strategy changes."""
 
+import contextlib
 import socket
 import tempfile
 from collections import defaultdict
@@ -19,6 +20,8 @@ from zfx.parameters.mirrors import notes
 from zfx.parameters.references import take_over
 from zfx.parameters.sharded import distribute_like
 from zfx.pipeline import state_for
+from zfx.quantized.detection import quantized_weights
+from zfx.quantized.format import Format
 from zfx.runtime.comm.groups import World
 from zfx.runtime.memory.bucket_store import Storage
 from zfx.runtime.memory.disk import DiskFolder
@@ -64,6 +67,22 @@ def allocate_states(
 
 def _bytes_in(types: dict[str, Value], tier: Tier) -> int:
     return sum(value.nbytes for value in types.values() if value.tier is tier)
+
+
+def pack_quantized(model: torch.nn.Module) -> dict[str, Format]:
+    """Replaces each quantized weight with its words, one at a time, and gives the formats by name."""
+    homes, formats = _homes(model), {}
+    for name, module, weight, found in quantized_weights(model):
+        packed = torch.nn.Parameter(found.pack(found.parts_of(weight, module)), requires_grad=False)
+        # Whoever kept the object then lets go of its memory too. torch refuses while a graph has saved it.
+        with contextlib.suppress(RuntimeError):
+            torch.utils.swap_tensors(weight, packed)
+            packed = weight
+        for container, key in homes.pop(id(weight)):
+            container[key] = packed
+        found.release(module)
+        formats[name] = found
+    return formats
 
 
 def adopt_parameters(model: torch.nn.Module, states: list[BucketState], world: World) -> None:

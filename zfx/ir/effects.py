@@ -47,14 +47,14 @@ def schema_of(op: Any) -> Schema | None:
     if schema.name in UNDECLARED_WRITES:
         written = tuple((i, arg.name) for i, arg in arguments if arg.name.startswith("running_"))
     is_random = torch.Tag.nondeterministic_seeded in op.tags
-    is_pure = bool(schema.returns) and not written and schema.name.startswith("aten::")
+    is_pure = bool(schema.returns) and not written and schema.name.startswith(("aten::", "zfx::"))
     return Schema(bool(aliased) and not written, written, aliased, is_random, is_pure)
 
 
 def draws_random_numbers(op: Any, args: tuple, kwargs: dict[str, Any]) -> bool:
     """Whether an op may do so. Nothing obliges one from outside ATen to carry the tag."""
     schema = schema_of(op)
-    if schema and op.namespace not in ("aten", "prims"):
+    if schema and op.namespace not in ("aten", "prims", "zfx"):
         return True
     if not schema or not schema.is_random:
         return False

@@ -17,6 +17,8 @@ import torch
 from zfx.errors import OptionError
 from zfx.ir.mesh import REPLICATE, SHARD, Mesh
 from zfx.options import Options
+from zfx.quantized.detection import quantized_weights
+from zfx.quantized.format import WORD
 
 SLOT_ALIGNMENT = 8  # elements: 16-byte accesses for 16-bit types
 # Padding, in all ranks' shards together, that is worth having whole rows or aligned shards: a number or a share.
@@ -154,7 +156,11 @@ class Layout:
 
 def describe_parameters(model: torch.nn.Module, options: Options) -> list[Parameter]:
     parameters = []
+    formats = {found.name: found.format for found in quantized_weights(model)}
     for name, tensor in model.named_parameters():
+        if name in formats:
+            parameters.append(Parameter(name, (formats[name].words,), WORD, False))
+            continue
         if isinstance(tensor, torch.nn.parameter.UninitializedParameter):
             raise OptionError(f"{name} has no shape yet: run the lazy module once before compiling.")
         if tensor.layout is not torch.strided or (tensor.is_complex() and tensor.requires_grad):

@@ -15,10 +15,12 @@ from zfx.ir.graph import find, info, operands, tensors_in, value_of
 from zfx.ir.loop import Combine, one_tile
 from zfx.ir.op_table import SPECS, Cost
 from zfx.ir.values import Phase, Value
+from zfx.quantized.linear import QUANTIZED_MATMULS
 
 aten = torch.ops.aten
 TOKENS_TO_DWARF_PAGE_FAULTS = 1024  # A weight's matmuls then take about a hundred times as long as its faults.
 LEFT_FACTOR: dict[Any, int] = {aten.mm.default: 0, aten.bmm.default: 0, aten.addmm.default: 1, aten.baddbmm.default: 1}
+LEFT_FACTOR |= dict.fromkeys(QUANTIZED_MATMULS, 0)
 
 
 def dwarfs_page_faults(graph: Graph) -> bool:

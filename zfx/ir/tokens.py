@@ -70,7 +70,7 @@ def follow(node: Node, axis: Axis, through: Node | None = None, item: int = 0) -
 def name_of(node: Node) -> str:
     """The name that an ATen op shares with its overloads and its variant in place."""
     target: Any = node.target
-    if getattr(target, "namespace", None) == "aten":
+    if getattr(target, "namespace", None) in ("aten", "zfx"):
         return target.overloadpacket.__name__.removesuffix("_")
     return target.__name__ if target in (ops.zeros, operator.getitem) else ""
 
@@ -223,6 +223,11 @@ def _matmul(node: Node) -> Labels:
     return Labels(inputs + [_broadcast(term, row, value_of(node)) for term in bias], [row], () if bias else ["term"])
 
 
+def _quantized_matmul(node: Node) -> Labels | None:
+    """LLM.int8() picks its outlier columns over all rows."""
+    return None if arguments_of(node).get("threshold") else Labels([(node.args[0], ["row", None])], [["row", None]])
+
+
 def _permutation(node: Node) -> Labels:
     source, *dims = operands(node)
     order = list(range(_rank(source)))
@@ -333,6 +338,7 @@ RULES: dict[str, Callable[[Node], Labels | None]] = {
         ),
         _constant: " ".join(CONSTANTS),
         _matmul: "mm addmm bmm baddbmm",
+        _quantized_matmul: "quantized_linear quantized_linear_backward",
         _permutation: "t transpose permute",
         _along: (
             "_softmax _safe_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data cumsum gather "

@@ -25,6 +25,15 @@ def test_stages_are_compared_against_the_devices_memory(plan, tmp_path):
     assert "LlamaForCausalLM" in (tmp_path / "a.html").read_text()
 
 
+@pytest.mark.parametrize(("setting", "bits"), [("load_in_8bit", 8.06), ("bnb_4bit_use_double_quant", 4.16)])
+def test_a_quantized_config_is_planned_at_its_packed_size(plan, setting, bits):
+    given = {"quant_method": "bitsandbytes", "load_in_4bit": bits < 8, setting: True}
+    _, output, _ = plan(".", "--stages=2", "--seq=16", "--lora=1", config=LLAMA | {"quantization_config": given})
+    adapters, plain = 7 * 2 * 512, 2 * 512 * 512 + 3 * 512
+    assert f"{7 * 512 * 512 + plain + adapters:,} parameters" in output and "Opaque" not in output
+    assert float(rows(output)["2"][1]) == pytest.approx((7 * 512 * 512 * bits / 8 + 2 * plain) / 1e6, abs=0.1)
+
+
 def test_offload_leaves_out_the_stages_that_cannot_and_shows_its_tier(plan, tmp_path):
     (tmp_path / "tiny.json").write_text('{"base": "h100", "memory_bytes": 1e3}')
     _, output, _ = plan("config.json", "--seq=16", "--offload-params=nvme", "--checkpointing", "--device=tiny.json")

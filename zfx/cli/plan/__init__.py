@@ -14,6 +14,7 @@ from zfx.errors import OptionError
 from zfx.ir.values import Tier
 from zfx.options import DTYPES
 from zfx.planning.simulate.profiles import BUILT_IN
+from zfx.quantized.detection import quantized_weights
 from zfx.report.planner import MOMENTS
 from zfx.report.report import Report, check_format
 from zfx.report.step import Step
@@ -30,7 +31,7 @@ OPTIMIZER_NAMES = {
     "sgd": "SGD",
     "sgd-momentum": "SGD with momentum",
 }
-UNQUANTIZED = "The config asks for quantized weights, which zfx can't train. They are planned as not quantized."
+UNQUANTIZED = "The config asks for quantized weights. Only bitsandbytes' are planned so, and only if it is installed."
 
 
 def _length(word: str) -> int | str:
@@ -93,7 +94,7 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         chosen = min(steps.values(), key=lambda step: step.simulation.peak_bytes)
         console.print(f"\nNothing fits as it is. Stage {chosen.setting.strategy.stage} comes closest.")
-    if getattr(estimator.model.config, "quantization_config", None):
+    if getattr(estimator.model.config, "quantization_config", None) and not any(quantized_weights(estimator.model)):
         remarks.append(UNQUANTIZED)
     for remark in (*remarks, *refusals, *opaque_remarks(chosen.opaque), *chosen.notes):
         console.print(remark)
@@ -113,6 +114,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _heading(estimator: Estimator, job: Job, arguments: argparse.Namespace) -> str:
     planner, capacity = estimator.planner(job), estimator.cost.memory_bytes
     total = sum(parameter.numel for parameter in planner.parameters)
+    total += sum(found.format.shape.numel() - found.format.words for found in quantized_weights(estimator.model))
     trained = sum(parameter.numel for parameter in planner.parameters if parameter.trainable)
     lora = f" LoRA of rank {arguments.lora} trains {trained:,} of them." if arguments.lora else ""
     return (

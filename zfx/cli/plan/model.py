@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from zfx.cli.plan.quantization import quantize_as_configured
 from zfx.errors import OptionError, ZfxError
 from zfx.model_config import read_model_config, whole_cause
 
@@ -31,6 +32,7 @@ def load_without_weights(source: str, checkpointing: bool) -> Any:
     try:
         with torch.device("meta"):
             model = auto.from_config(config, trust_remote_code=False)
+            quantize_as_configured(model)
         if checkpointing:
             getattr(model, checkpointing_method(model))()
     except Exception as error:

@@ -11,6 +11,7 @@ from zfx.access.pages import release_pages
 from zfx.engine.compiled_model import engine_of
 from zfx.parameters import mirrors
 from zfx.parameters.full_tensor import gather_whole
+from zfx.quantized.detection import plain_entries
 
 
 def trained_state(model: torch.nn.Module, exclude_frozen: bool, **options: Any) -> dict[str, Any]:
@@ -32,7 +33,8 @@ def working_copies(item: Any, device: torch.device | str = "cpu", *, keeps: bool
         if type(value) in (list, tuple):
             return type(value)(map(copy, value))
         if isinstance(value, Mapping):
-            return {name: copy(member) for name, member in value.items()}
+            found = (plain_entries(name, _source(member), copy(member)) for name, member in value.items())
+            return {name: member for entries in found for name, member in entries.items()}
         if not isinstance(value, torch.Tensor):
             return value
         source = mirrors.source_of(value)
@@ -42,6 +44,10 @@ def working_copies(item: Any, device: torch.device | str = "cpu", *, keeps: bool
         return copies[id(source)]
 
     return copy(item)
+
+
+def _source(value: Any) -> Any:
+    return mirrors.source_of(value) if isinstance(value, torch.Tensor) else value
 
 
 def _whole(tensor: Any) -> tuple[torch.Tensor, torch.dtype]:

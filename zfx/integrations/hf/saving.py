@@ -26,7 +26,8 @@ def whole_on_writers(engine: Engine, dtypes: Mapping[str, torch.dtype], writes: 
         for name, master in engine.masters.items():
             whole = gather_whole(master, engine.world)
             if writes:
-                wholes[id(master)] = torch.nn.Parameter(whole.to("cpu", dtypes[name]), master.requires_grad)
+                dtype = dtypes[name] if whole.is_floating_point() else whole.dtype
+                wholes[id(master)] = torch.nn.Parameter(whole.to("cpu", dtype), master.requires_grad)
             engine.store.states[engine.layout.places[name][0].index].release_pages()
         with engine.world.all_or_none("trainer.save_model"), engine.interception.handled_by(wholes):
             yield

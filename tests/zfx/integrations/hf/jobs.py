@@ -110,6 +110,24 @@ def make_sft_trainer(folder, zero_config, lora=False, dtype=torch.float32, **cha
     )
 
 
+NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+
+
+def make_qlora_trainer(folder, zero_config, quantization=NF4, lora=None, **changes):
+    config = transformers.BitsAndBytesConfig(**quantization)
+    path = pretrained(folder, hidden_size=32, intermediate_size=64)
+    model = transformers.AutoModelForCausalLM.from_pretrained(path, quantization_config=config)
+    model = peft.prepare_model_for_kbit_training(model)
+    adapter = peft.LoraConfig(r=2, target_modules="all-linear", task_type="CAUSAL_LM", **lora or {})
+    data = {"train_dataset": chats(20), "eval_dataset": chats(4), "processing_class": make_tokenizer()}
+    args = trl.SFTConfig(**arguments(folder, gradient_checkpointing=True, **changes))
+    trainer = on_zfx(trl.SFTTrainer, zero_config, model, args, **data, peft_config=adapter)
+    for parameter in trainer.model.parameters():
+        if parameter.requires_grad:  # TRL rounds them to bf16, and DDP keeps no fp32 masters.
+            parameter.data = parameter.data.float()
+    return trainer
+
+
 def prompts(count):
     def turn(row, number):
         return row["messages"][number]["content"]
