@@ -57,6 +57,11 @@ struct AdamArguments : UpdateArguments {
     Index decoupled, maximize;
 };
 
+// The first two moments point to bytes.
+struct Adam8Arguments : AdamArguments {
+    short* floors[2];
+};
+
 struct SgdArguments : UpdateArguments {
     double momentum, dampening, weight_decay;
     Index nesterov, maximize;

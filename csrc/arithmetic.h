@@ -5,7 +5,7 @@
 // every array that `apply` touches. Builds forbid fused multiply-adds, so that all targets round alike.
 #pragma once
 
-#include "formats.h"
+#include "codes.h"
 
 namespace zfx {
 namespace {
@@ -101,16 +101,26 @@ struct Adam {
           coupled_decay(a.decoupled ? 0.0f : float(a.weight_decay)),
           from_mean(a.beta1 > 0.5) {}  // interpolating from the nearer end loses less
 
-    template <class Lanes, class Value>
-    ZFX_INLINE Value advance(Value value, Value gradient, float* const (&moments)[3], Index i) const {
-        Value mean = Lanes::load(moments[0] + i), variance = Lanes::load(moments[1] + i);
+    template <class Value>
+    ZFX_INLINE void take_in(Value value, Value gradient, Value& mean, Value& variance) const {
         if (coupled_decay != 0) gradient = gradient + value * coupled_decay;
         mean = (from_mean ? mean : gradient) + (gradient - mean) * blend;
         variance = variance * beta2 + gradient * beta2_complement * gradient;
+    }
+
+    template <class Lanes, class Value>
+    ZFX_INLINE Value descend(Value value, Value mean, Value variance) const {
+        return value * shrink - mean * step_size / (Lanes::root(variance) * variance_correction + eps);
+    }
+
+    template <class Lanes, class Value>
+    ZFX_INLINE Value advance(Value value, Value gradient, float* const (&moments)[3], Index i) const {
+        Value mean = Lanes::load(moments[0] + i), variance = Lanes::load(moments[1] + i);
+        take_in(value, gradient, mean, variance);
         Lanes::store(moments[0] + i, mean);
         Lanes::store(moments[1] + i, variance);
         if (moments[2]) variance = Lanes::store(moments[2] + i, Lanes::larger(Lanes::load(moments[2] + i), variance));
-        return value * shrink - mean * step_size / (Lanes::root(variance) * variance_correction + eps);
+        return descend<Lanes>(value, mean, variance);
     }
 };
 
@@ -143,7 +153,7 @@ struct Sgd {
 template <class Rule, class Grad>
 struct Update {
     using Arguments = typename Rule::Arguments;
-    static constexpr int columns = 5;
+    static constexpr int columns = 7;  // length, master, gradient, weight, step, moments, place in the parameter
     static constexpr bool measures = false;
 
     Rule rule;
@@ -163,8 +173,8 @@ struct Update {
         : rule(a, a.steps[tile[4]], *a.lr),
           master(a.master + tile[1]),
           grad(static_cast<const Grad*>(a.grad) + tile[2]),
-          moments{shifted<float>(a.moments[0], tile[2]), shifted<float>(a.moments[1], tile[2]),
-                  shifted<float>(a.moments[2], tile[2])},
+          moments{shifted<float>(a.moments[0], tile[5]), shifted<float>(a.moments[1], tile[5]),
+                  shifted<float>(a.moments[2], tile[5])},
           weight_fp32(shifted<float>(a.weight_format == FP32 ? a.weight : nullptr, tile[3])),
           weight_bf16(shifted<BFloat16>(a.weight_format == BF16 ? a.weight : nullptr, tile[3])),
           weight_fp16(shifted<Float16>(a.weight_format == FP16 ? a.weight : nullptr, tile[3])),
@@ -190,10 +200,56 @@ struct Update {
             value = rule.template advance<Lanes>(value, Lanes::load(grad + i) * factor, moments, i);
             Lanes::store(master + i, value);
         }
+        store_weight<Lanes>(i, value);
+        return value;
+    }
+
+    template <class Lanes>
+    ZFX_INLINE void store_weight(Index i, typename Lanes::Value value) const {
         if (weight_bf16) Lanes::store(weight_bf16 + i, value);
         else if (weight_fp16) Lanes::store(weight_fp16 + i, value);
         else if (weight_fp32) Lanes::store(weight_fp32 + i, value);
-        return value;
+    }
+};
+
+// Adam on codes. A block's new floor needs all of its levels, so each target walks a tile block by block: it
+// advances the elements, finds the top level, and encodes. The weights move by the moments before they are rounded.
+template <class Grad>
+struct Adam8 {
+    using Arguments = Adam8Arguments;
+    static constexpr int columns = Update<Adam, Grad>::columns;
+    static constexpr bool measures = false;
+
+    Update<Adam, Grad> update;  // of everything but the moments
+    BothMoments<unsigned char*> codes;
+    BothMoments<short*> floors;  // from the tile's first block on
+    int skipped;                 // elements of that block before the tile
+    unsigned first_dither;
+
+    static ZFX_INLINE AdamArguments without_moments(AdamArguments a) {
+        a.moments[0] = a.moments[1] = a.moments[2] = nullptr;
+        return a;
+    }
+
+    ZFX_INLINE Adam8(const Arguments& a, const Index* tile)
+        : update(without_moments(a), tile),
+          codes{reinterpret_cast<unsigned char*>(a.moments[0]) + tile[5],
+                reinterpret_cast<unsigned char*>(a.moments[1]) + tile[5]},
+          floors{a.floors[0] + tile[4] + tile[5] / MOMENT_BLOCK, a.floors[1] + tile[4] + tile[5] / MOMENT_BLOCK},
+          skipped(int(tile[5] % MOMENT_BLOCK)),
+          first_dither(unsigned(tile[6]) * DITHER_PER_ELEMENT + unsigned(a.steps[tile[4]]) * DITHER_PER_STEP) {}
+
+    ZFX_INLINE unsigned dither_at(int i) const { return first_dither + unsigned(i) * DITHER_PER_ELEMENT; }
+
+    // Gives the new value, and turns the codes in `state` into rounded levels.
+    template <class Lanes, class Value, class Bits>
+    ZFX_INLINE Value advance(Value value, Value gradient, BothMoments<Bits>& state, BothMoments<unsigned> floor,
+                             Bits dither, BothMoments<Bits>& top) const {
+        Value mean = MeanCodes::decode<Value>(state.mean, floor.mean);
+        Value variance = VarianceCodes::decode<Value>(state.variance, floor.variance);
+        update.rule.take_in(value, gradient * update.factor, mean, variance);
+        state = {MeanCodes::round(mean, dither, top.mean), VarianceCodes::round(variance, dither, top.variance)};
+        return update.rule.template descend<Lanes>(value, mean, variance);
     }
 };
 
@@ -212,4 +268,5 @@ struct Update {
     KERNEL(combine_##format##_fp16, Combine<T, Float16>)  \
     KERNEL(norm_##format, Norm<T>)                        \
     KERNEL(adam_##format, Update<Adam, T>)                \
+    KERNEL(adam8_##format, Adam8<T>)                      \
     KERNEL(sgd_##format, Update<Sgd, T>)

@@ -12,6 +12,7 @@ struct VectorLanes {
     typedef float Value __attribute__((vector_size(4 * width)));
     typedef unsigned Bits __attribute__((vector_size(4 * width)));
     typedef unsigned short Halves __attribute__((vector_size(2 * width)));
+    typedef unsigned char Bytes __attribute__((vector_size(width)));
 
 #if ZFX_WIDTH == 16
     static ZFX_INLINE Bits extend(Halves halves) { return Bits(_mm512_cvtepu16_epi32(__m256i(halves))); }
@@ -19,6 +20,8 @@ struct VectorLanes {
     static ZFX_INLINE Value decode(Halves halves) { return _mm512_cvtph_ps(__m256i(halves)); }
     static ZFX_INLINE Halves encode(Value value) { return Halves(_mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT)); }
     static ZFX_INLINE Value root(Value value) { return _mm512_sqrt_ps(value); }
+    static ZFX_INLINE Bits extend(Bytes bytes) { return Bits(_mm512_cvtepu8_epi32(__m128i(bytes))); }
+    static ZFX_INLINE Bytes low_bytes(Bits bits) { return Bytes(_mm512_cvtepi32_epi8(__m512i(bits))); }
 #elif ZFX_WIDTH == 8
     static ZFX_INLINE Bits extend(Halves halves) { return Bits(_mm256_cvtepu16_epi32(__m128i(halves))); }
     static ZFX_INLINE Halves truncate(Bits bits) {
@@ -28,6 +31,13 @@ struct VectorLanes {
     static ZFX_INLINE Value decode(Halves halves) { return _mm256_cvtph_ps(__m128i(halves)); }
     static ZFX_INLINE Halves encode(Value value) { return Halves(_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT)); }
     static ZFX_INLINE Value root(Value value) { return _mm256_sqrt_ps(value); }
+    static ZFX_INLINE Bits extend(Bytes bytes) {
+        return Bits(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(bit_cast<long long>(bytes))));
+    }
+    static ZFX_INLINE Bytes low_bytes(Bits bits) {
+        const __m128i halves = __m128i(truncate(bits));
+        return bit_cast<Bytes>(_mm_cvtsi128_si64(_mm_packus_epi16(halves, halves)));
+    }
 #else
     static ZFX_INLINE Bits extend(Halves halves) { return __builtin_convertvector(halves, Bits); }
     static ZFX_INLINE Halves truncate(Bits bits) { return __builtin_convertvector(bits, Halves); }
@@ -36,9 +46,16 @@ struct VectorLanes {
     static ZFX_INLINE Value root(Value value) {
         return Value{sqrtf(value[0]), sqrtf(value[1]), sqrtf(value[2]), sqrtf(value[3])};
     }
+    static ZFX_INLINE Bits extend(Bytes bytes) { return __builtin_convertvector(bytes, Bits); }
+    static ZFX_INLINE Bytes low_bytes(Bits bits) { return __builtin_convertvector(bits, Bytes); }
 #endif
 
     static ZFX_INLINE Value larger(Value a, Value b) { return a > b ? a : (a == a ? b : a); }
+
+    static ZFX_INLINE unsigned largest(Bits bits, unsigned other) {
+        for (int lane = 0; lane < width; ++lane) other = bits[lane] > other ? bits[lane] : other;
+        return other;
+    }
 
     template <class Vector>
     static ZFX_INLINE Vector read(const void* from) {
@@ -127,6 +144,61 @@ ZFX_INLINE double run_tile(Update<Adam, Grad> update, Index length) {
     update.weight_fp16 = nullptr;
     update.weight_fp32 = nullptr;
     return walk(update, length);
+}
+
+template <class Grad>
+ZFX_INLINE void walk_blocks(const Adam8<Grad>& adam, int length) {
+    using Lanes = VectorLanes;
+    using Bits = Lanes::Bits;
+    const auto& update = adam.update;
+    Bits lane_dither;
+    for (int lane = 0; lane < Lanes::width; ++lane) lane_dither[lane] = lane * DITHER_PER_ELEMENT;
+    for (int block = 0, start = 0; start < length; ++block) {
+        const int border = (block + 1) * MOMENT_BLOCK - adam.skipped, stop = border < length ? border : length;
+        const int tail = stop - (stop - start) % Lanes::width;
+        BothMoments<unsigned> floor{unsigned(adam.floors.mean[block]), unsigned(adam.floors.variance[block])}, top{};
+        BothMoments<Bits> levels[MOMENT_BLOCK / Lanes::width], tops{};
+        BothMoments<unsigned> tail_levels[Lanes::width];
+        for (int i = start, v = 0; i < tail; i += Lanes::width, ++v) {
+            const Prefetch prefetch{i};
+            update.streams(prefetch);
+            prefetch(adam.codes.mean);
+            prefetch(adam.codes.variance);
+            levels[v] = {Lanes::extend(Lanes::read<Lanes::Bytes>(adam.codes.mean + i)),
+                         Lanes::extend(Lanes::read<Lanes::Bytes>(adam.codes.variance + i))};
+            const auto value = adam.template advance<Lanes>(
+                Lanes::load(update.master + i), Lanes::load(update.grad + i), levels[v], floor,
+                lane_dither + adam.dither_at(i), tops);
+            update.template store_weight<Lanes>(i, Lanes::store(update.master + i, value));
+        }
+        for (int i = tail; i < stop; ++i) {
+            tail_levels[i - tail] = {adam.codes.mean[i], adam.codes.variance[i]};
+            update.master[i] = adam.template advance<OneLane>(update.master[i], widen(update.grad[i]),
+                                                              tail_levels[i - tail], floor, adam.dither_at(i), top);
+            update.template store_weight<OneLane>(i, update.master[i]);
+        }
+        floor = {MeanCodes::floor_below(Lanes::largest(tops.mean, top.mean)),
+                 VarianceCodes::floor_below(Lanes::largest(tops.variance, top.variance))};
+        adam.floors.mean[block] = short(floor.mean);
+        adam.floors.variance[block] = short(floor.variance);
+        for (int i = start, v = 0; i < tail; i += Lanes::width, ++v) {
+            Lanes::write(adam.codes.mean + i, Lanes::low_bytes(MeanCodes::encode(levels[v].mean, floor.mean)));
+            Lanes::write(adam.codes.variance + i,
+                         Lanes::low_bytes(VarianceCodes::encode(levels[v].variance, floor.variance)));
+        }
+        for (int i = tail; i < stop; ++i) {
+            adam.codes.mean[i] = MeanCodes::encode(tail_levels[i - tail].mean, floor.mean);
+            adam.codes.variance[i] = VarianceCodes::encode(tail_levels[i - tail].variance, floor.variance);
+        }
+        start = stop;
+    }
+}
+
+template <class Grad>
+ZFX_INLINE double run_tile(Adam8<Grad> adam, Index length) {
+    if (adam.update.skip) return walk(adam.update, length);
+    walk_blocks(adam, int(length));
+    return 0;
 }
 
 template <class Operation>

@@ -113,11 +113,7 @@ ZFX_INLINE double block_sum(double value) {
 }
 
 template <class Operation>
-ZFX_INLINE void run_tile(const typename Operation::Arguments& arguments) {
-    const Index* tile = arguments.work.tiles + Index(blockIdx.x) * Operation::columns;
-    const Operation operation(arguments, tile);
-    const int length = int(tile[0]);  // a tile is short; its offsets are 64-bit
-
+ZFX_INLINE void walk(const Operation& operation, int length, const Work& work) {
     LongestHead longest;
     operation.streams(longest);
     AlignedAfter after{longest.head};
@@ -139,13 +135,20 @@ ZFX_INLINE void run_tile(const typename Operation::Arguments& arguments) {
         squares += value * value;
     }
 
-    if (Operation::measures && arguments.work.norm) {
+    if (Operation::measures && work.norm) {
         const double sum = block_sum(squares);
-        if (threadIdx.x == 0) arguments.work.tile_sums[blockIdx.x] = sum;
+        if (threadIdx.x == 0) work.tile_sums[blockIdx.x] = sum;
     }
 }
 
 #include "cuda_blocks.h"
+#include "cuda_codes.h"
+
+template <class Operation>
+ZFX_INLINE void run_tile(const typename Operation::Arguments& arguments) {
+    const Index* tile = arguments.work.tiles + Index(blockIdx.x) * Operation::columns;
+    walk(Operation(arguments, tile), int(tile[0]), arguments.work);  // a tile is short; its offsets are 64-bit
+}
 
 }  // namespace
 

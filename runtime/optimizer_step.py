@@ -1,15 +1,16 @@
 """One optimizer step: what the `squared_norm`, `grad_norm` and `update` nodes do."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
 
+from zfx.ir.state import MOMENT_BLOCK, StateSpec
 from zfx.ir.values import StreamName
 from zfx.runtime.kernels import AdamRule, SgdRule, kernels_for
 from zfx.runtime.memory.bucket_store import GradientStore
 from zfx.runtime.memory.buffers import Buffer
+from zfx.runtime.memory.moment_store import MomentStore
 from zfx.runtime.model_store import ModelStore
 
 Members = dict[int, dict[int, tuple[int, ...]]]
@@ -57,7 +58,8 @@ class Step(Measurement):
     takes_part: torch.Tensor
     """Ones where `steps` is to be counted up."""
     first_slots: list[int]
-    moment: Callable[[int, str], Buffer]
+    state: tuple[StateSpec, ...]
+    moments: dict[int, MomentStore]
     max_norm: float | None
     other_squares: torch.Tensor | None
     """The squared norm of the optimizer's gradients outside this model."""
@@ -85,6 +87,9 @@ class Step(Measurement):
     def control(self) -> torch.Tensor:
         return next(iter(self._scalars.values())).control
 
+    def moment(self, bucket: int, name: str) -> Buffer:
+        return self.moments[bucket].buffer(next(spec for spec in self.state if spec.name == name))
+
     def update(
         self,
         bucket: int,
@@ -98,14 +103,16 @@ class Step(Measurement):
         if device not in self._scalars:
             self._scalars[device] = next(iter(self._scalars.values())).to(device)
         scalars, groups = self._scalars[device], self.members[bucket]
-        bases = (master.base, gradient.base, master.base if weight is None else weight.base)
+        kept, first = self.moments[bucket], (moments[0].base or 0) if moments else 0
+        bases = (master.base, gradient.base, master.base if weight is None else weight.base, first)
+        floors = tuple(kept.floors[spec.name][first // MOMENT_BLOCK :] for spec in self.state if spec.is_quantized)
         kernels, stream = kernels_for(device), self.store.device.streams[on]
         for group, slots in groups.items():
             stream.submit(
                 functools.partial(
                     kernels.update,
                     self.rules[group],
-                    tables.for_update(master.span, bases, slots),
+                    kept.table(master.span, bases, slots),
                     master=master.tensor,
                     grad=gradient.tensor,
                     moments=tuple(moment.tensor for moment in moments),
@@ -113,6 +120,7 @@ class Step(Measurement):
                     steps=scalars.steps[self.first_slots[bucket] :],
                     lr=scalars.rates[group : group + 1],
                     control=scalars.control,
+                    floors=floors,
                 )
             )
         if weight is not None and sum(map(len, groups.values())) < len(tables.bucket.slots):

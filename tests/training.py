@@ -98,7 +98,7 @@ def check_parity(
     rank, size = rank_and_size()
     reference, model = seeded(make_model), zfx.compile(seeded(make_model), **options)
     name, arguments = optimizer
-    plain = getattr(torch.optim, name)(reference.parameters(), **arguments)
+    plain = getattr(torch.optim, name.removesuffix("8bit"))(reference.parameters(), **arguments)
     if family == "zfx":
         sharded = getattr(zfx.optim, name)(model.parameters(), **arguments, max_grad_norm=clip)
     else:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from zfx.errors import OptionError
-from zfx.runtime.kernels.rules import AdamRule, Rule
+from zfx.runtime.kernels.rules import Adam8Rule, AdamRule, Rule
 from zfx.runtime.kernels.table import Table
 from zfx.runtime.kernels.torch_ops import TorchKernels
 
@@ -23,6 +23,7 @@ QUANTIZE = struct.Struct("PqqP")
 DEQUANTIZE = struct.Struct("PqqPPdq")
 NORM = struct.Struct("P")
 ADAM = struct.Struct("PP3PPqPPP4d2q")
+ADAM8 = struct.Struct(ADAM.format + "2P")
 SGD = struct.Struct("PP3PPqPPP3d2q")
 
 LAYOUTS = {
@@ -32,6 +33,7 @@ LAYOUTS = {
     **{f"dequantize_{target}": DEQUANTIZE for target in FORMATS.values()},
     **{f"norm_{source}": NORM for source in FORMATS.values()},
     **{f"adam_{grad}": ADAM for grad in FORMATS.values()},
+    **{f"adam8_{grad}": ADAM8 for grad in FORMATS.values()},
     **{f"sgd_{grad}": SGD for grad in FORMATS.values()},
 }
 
@@ -110,15 +112,17 @@ class CompiledKernels(TorchKernels):
         steps: Tensor,
         lr: Tensor,
         control: Tensor,
+        floors: Sequence[Tensor] = (),
     ) -> None:
         read, weight_format = FORMATS.get(grad.dtype), 0 if weight is None else FORMAT_CODES.get(weight.dtype)
         if master.dtype != torch.float32 or not read or weight_format is None:
-            return super()._update(rule, table, master, grad, moments, weight, steps, lr, control)
+            return super()._update(rule, table, master, grad, moments, weight, steps, lr, control, floors)
         state = (address(master), address(grad), *map(address, moments), *(0,) * (3 - len(moments)))
         shared = (*state, address(weight), weight_format, address(steps), address(lr), address(control))
         if isinstance(rule, AdamRule):
-            constants = (rule.beta1, rule.beta2, rule.eps, rule.weight_decay)
-            self._run(f"adam_{read}", table, ADAM.pack(*shared, *constants, rule.decoupled, rule.maximize), 0)
+            constants = (rule.beta1, rule.beta2, rule.eps, rule.weight_decay, rule.decoupled, rule.maximize)
+            kernel = f"adam8_{read}" if isinstance(rule, Adam8Rule) else f"adam_{read}"
+            self._run(kernel, table, LAYOUTS[kernel].pack(*shared, *constants, *map(address, floors)), 0)
         else:
             arguments = SGD.pack(
                 *shared, rule.momentum, rule.dampening, rule.weight_decay, rule.nesterov, rule.maximize

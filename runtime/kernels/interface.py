@@ -8,8 +8,9 @@ from torch import Tensor
 
 from zfx.errors import OptionError, ZfxError
 from zfx.ir.blocks import BLOCK, BLOCK_BYTES, QUANTIZABLE
-from zfx.runtime.kernels.rules import Rule
-from zfx.runtime.kernels.table import Table
+from zfx.ir.state import FLOOR_DTYPE, MOMENT_BLOCK
+from zfx.runtime.kernels.rules import Adam8Rule, Rule
+from zfx.runtime.kernels.table import FULL_UPDATE_WIDTH, Table
 
 
 class KernelError(ZfxError):
@@ -86,14 +87,19 @@ class Kernels(ABC):
         steps: Tensor,
         lr: Tensor,
         control: Tensor,
+        floors: Sequence[Tensor] = (),
     ) -> None:
         """Unscale, clip, update and write the working weight.
 
         Rows are `(length, master_offset, state_offset, weight_offset, step_index)`, where the state is `grad` and
-        `moments`. `steps` counts from 1. `control` is `[inverse loss scale, clip factor, skip flag]`. A skipped
-        update still writes `weight` from `master`.
+        `moments`. Two more columns may give the moments an offset of their own, and the row's place in its parameter.
+        `steps` counts from 1. `control` is `[inverse loss scale, clip factor, skip flag]`. A skipped update still
+        writes `weight` from `master`. Moments in 8 bits need `floors`, of which a row's first is at
+        `step_index + moment_offset // MOMENT_BLOCK`.
         """
-        extents = _extents(table, 5)
+        is_full = len(table.extents) + 1 == FULL_UPDATE_WIDTH
+        extents = table.extents if is_full else _extents(table, 5)
+        moment_extent, is_quantized = extents[4 if is_full else 1], isinstance(rule, Adam8Rule)
         count = rule.moment_count
         if len(moments) < count:
             raise OptionError(f"{rule} needs {count} moments; got {len(moments)}")
@@ -101,13 +107,17 @@ class Kernels(ABC):
         self._check("master", master, extents[0])
         self._check("grad", grad, extents[1])
         for moment in moments:
-            self._check("a moment", moment, extents[1], master.dtype)
+            self._check("a moment", moment, moment_extent, torch.uint8 if is_quantized else master.dtype)
+        if is_quantized and (count, len(floors)) != (2, 2):
+            raise OptionError(f"{rule} needs two moments, each with its floors; got {count} and {len(floors)}")
+        for tensor in floors:
+            self._check("floors", tensor, (moment_extent - 1) // MOMENT_BLOCK + extents[3], FLOOR_DTYPE)
         if weight is not None:
             self._check("weight", weight, extents[2])
         self._check("steps", steps, extents[3], torch.float32)
         self._check("control", control, 3, torch.float32)
         self._check_scalar("lr", lr)
-        self._update(rule, table, master, grad, moments, weight, steps, lr, control)
+        self._update(rule, table, master, grad, moments, weight, steps, lr, control, floors)
 
     def quantize(self, table: Table, source: Tensor, blocks: Tensor) -> None:
         """For each row `(length, s, b)`, writes the blocks from code `b` on, which is the first of its block.
@@ -211,6 +221,7 @@ class Kernels(ABC):
         steps: Tensor,
         lr: Tensor,
         control: Tensor,
+        floors: Sequence[Tensor] = (),
     ) -> None: ...
 
 

@@ -21,6 +21,11 @@ class AdamRule:
 
 
 @dataclass(frozen=True)
+class Adam8Rule(AdamRule):
+    """Adam on two moments of 8-bit codes, each with its floors. It has no `amsgrad`."""
+
+
+@dataclass(frozen=True)
 class SgdRule:
     """SGD. Its one moment, the momentum buffer, exists only when `momentum` is not 0."""
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from zfx.ir.state import ADAM_8BIT_STATE, MOMENT_BLOCK
+from zfx.runtime.kernels import codes
 from zfx.runtime.kernels.blocks import blocks_at, decode, encode
 from zfx.runtime.kernels.interface import Kernels
 from zfx.runtime.kernels.rules import AdamRule, Rule, SgdRule
@@ -111,8 +113,8 @@ class TorchKernels(Kernels):
             norm.data.copy_(total)
 
     def _quantize(self, table: Table, source: Tensor, blocks: Tensor) -> None:
-        for read, codes in self._pieces(table):
-            encode(decode(source, read) if source.ndim == 3 else source.data[read], blocks_at(blocks, codes))
+        for read, coded in self._pieces(table):
+            encode(decode(source, read) if source.ndim == 3 else source.data[read], blocks_at(blocks, coded))
 
     def _dequantize(
         self,
@@ -126,8 +128,8 @@ class TorchKernels(Kernels):
     ) -> None:
         factor = scale if scale_by is None else scale_by.data.reshape(()) * scale
         total = torch.zeros((), dtype=torch.float64, device=self.device)
-        for written, codes in self._pieces(table):
-            values, stored = decode(parts, codes) * factor, target.data[written]
+        for written, coded in self._pieces(table):
+            values, stored = decode(parts, coded) * factor, target.data[written]
             stored.copy_(values + stored if add else values)
             if norm is not None:
                 total += _sum_of_squares(stored)
@@ -151,20 +153,24 @@ class TorchKernels(Kernels):
         steps: Tensor,
         lr: Tensor,
         control: Tensor,
+        floors: Sequence[Tensor] = (),
     ) -> None:
         dtype = torch.promote_types(master.dtype, torch.float32)
         inverse_scale, clip, skip = control.data[:3].to(dtype)
         factor, skipped = inverse_scale * clip * (-1 if rule.maximize else 1), skip != 0
         rate = lr.data.reshape(()).double()
-        for at_master, at_state, at_weight, at_step in self._pieces(table):
-            stored = [master.data[at_master], *(moment.data[at_state] for moment in moments)]
-            values = [tensor.to(dtype) for tensor in stored]
-            gradient = grad.data[at_state].to(dtype) * factor
+        for at_master, at_grad, at_weight, at_step, at_moment, place in self._pieces(table):
+            stored = [master.data[at_master], *(moment.data[at_moment] for moment in moments)]
+            gradient = grad.data[at_grad].to(dtype) * factor
             step = steps.data[at_step.start].double()
-            if isinstance(rule, AdamRule):
-                values = _adam(rule, gradient, step, rate, *values)
+            if floors:
+                assert isinstance(rule, AdamRule)
+                stored += [codes.floors_of(each, at_step.start, at_moment.start, at_moment.stop) for each in floors]
+                values = _adam8(rule, gradient, step, rate, at_moment.start % MOMENT_BLOCK, place.start, *stored)
+            elif isinstance(rule, AdamRule):
+                values = _adam(rule, gradient, step, rate, *(tensor.to(dtype) for tensor in stored))
             else:
-                values = _sgd(rule, gradient, step, rate, *values)
+                values = _sgd(rule, gradient, step, rate, *(tensor.to(dtype) for tensor in stored))
             for old, new in zip(stored, values, strict=True):
                 old.copy_(torch.where(skipped, old, new))
             if weight is not None:
@@ -188,6 +194,18 @@ def _adam(
         variances.append(torch.maximum(moments[2], variances[0]))
     denominator = variances[-1].sqrt().div_((1 - rule.beta2**step).sqrt()).add_(rule.eps)
     return [value - mean * (rate / (1 - rule.beta1**step)) / denominator, mean, *variances]
+
+
+def _adam8(
+    rule: AdamRule, gradient: Tensor, step: Tensor, rate: Tensor, skipped: int, position: int, *stored: Tensor
+) -> list[Tensor]:
+    """Takes and gives the master, both moments' codes and both moments' floors."""
+    signs = [spec.is_signed for spec in ADAM_8BIT_STATE]
+    old = (codes.decode(stored[1 + k], stored[3 + k], skipped, signs[k]).to(gradient.dtype) for k in (0, 1))
+    value, *moments = _adam(rule, gradient, step, rate, stored[0].to(gradient.dtype), *old)
+    dither = codes.dither(position, len(value), step)
+    mean, variance = (codes.encode(moments[k], skipped, signs[k], dither) for k in (0, 1))
+    return [value, mean[0], variance[0], mean[1], variance[1]]
 
 
 def _sgd(rule: SgdRule, gradient: Tensor, step: Tensor, rate: Tensor, value: Tensor, *moments: Tensor) -> list[Tensor]:

@@ -71,12 +71,6 @@ class Tables:
             self._tables[key] = Table([row[:-1] for row in self.rows(span, *bases, only=only)])
         return self._tables[key]
 
-    def for_update(self, span: Span, bases: tuple[int | None, ...], only: tuple[int, ...]) -> Table:
-        key = ("update", span, bases, only)
-        if key not in self._tables:
-            self._tables[key] = Table(self.rows(span, *bases, only=only))
-        return self._tables[key]
-
     def rank_major(self, *, packing: bool, own: bool | None = None) -> Table:
         """Between a whole buffer and one shard after another: for this rank, for the others, or for all."""
         key = ("rank major", packing, own)

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from tests.csrc.block_contract import BlockContract
-from zfx.runtime.kernels import AdamRule, SgdRule, Table
+from zfx.runtime.kernels import Adam8Rule, AdamRule, SgdRule, Table, codes
 from zfx.runtime.kernels.compiled import TILE
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -70,6 +70,29 @@ def assert_same(actual, expected):
 
 def every_16_bit_pattern(dtype, device):
     return torch.arange(-(2**15), 2**15, device=device).to(torch.int16).view(dtype)
+
+
+class Coded:
+    """A master and 8-bit moments. Each row has a step count of its own."""
+
+    def __init__(self, kernels, rows, master):
+        self.kernels, self.rows, self.master = kernels, rows, master
+        self.table = Table([(n, at, at, at, slot, moment, 1000 * slot) for slot, (n, at, moment) in enumerate(rows)])
+        size = max(n + moment for n, _, moment in rows)
+        self.codes = [master.new_zeros(size + 3, dtype=torch.uint8)[3:] for _ in range(2)]
+        self.floors = [master.new_zeros(size // 256 + len(rows), dtype=torch.int16) for _ in range(2)]
+        self.weight, self.steps = master.new_zeros(len(master) + 3).bfloat16()[3:], master.new_zeros(len(rows))
+
+    def step(self, grad, rule=Adam8Rule(), skip=0):  # noqa: B008
+        state = {"master": self.master, "grad": grad, "moments": self.codes, "floors": self.floors}
+        scalars = {"lr": self.master.new_tensor([0.125]), "control": self.master.new_tensor([0.5, 2, skip])}
+        self.kernels.update(rule, self.table, **state, **scalars, weight=self.weight, steps=self.steps.add_(1 - skip))
+
+    def moment(self, k):
+        return torch.cat([
+            codes.decode(self.codes[k][at : at + n], codes.floors_of(self.floors[k], slot, at, at + n), at % 256, not k)
+            for slot, (n, _, at) in enumerate(self.rows)
+        ])  # fmt: skip
 
 
 alignments = pytest.mark.parametrize("together", [True, False], ids=["aligned-together", "misaligned"])
@@ -203,3 +226,54 @@ class Contract(BlockContract):
             assert_same([master, *moments], before)
         else:
             assert not any(t[case.index(1)].isfinite().any() for t in (master, *moments[: rule.moment_count]))
+
+    @alignments
+    def test_8_bit_moments_are_torchs_rounded_to_a_neighbouring_level(self, kernels, together):
+        case, rule = Case(kernels, 2, together), Adam8Rule(weight_decay=0.1, decoupled=together, maximize=not together)
+        coded, at = Coded(kernels, case.rows, case.buffer(torch.float32)), case.index(1)
+        before, reference = coded.master.clone(), coded.master[at].double()
+        optimizer = torch_optimizer(rule, [reference], 0.125)
+        for dtype in FLOATS:
+            grad = case.buffer(dtype)
+            reference.grad = grad[at].double()
+            optimizer.step()
+            coded.step(grad, rule)
+            torch.testing.assert_close(coded.master[at].double(), reference, rtol=1e-4, atol=1e-4)
+            for k, name in enumerate(("exp_avg", "exp_avg_sq")):
+                exact, stored = optimizer.state[reference][name], coded.moment(k).double()
+                gap, reach = 2.0 ** (exact.frexp().exponent - 4), exact.abs().max() * 2.0 ** (-15, -31)[k]
+                assert ((stored - exact).abs() <= torch.maximum(1.001 * gap, reach)).all()
+                assert abs((stored.abs() - exact.abs()).sum()) < 2e-3 * exact.abs().sum()
+                exact.copy_(stored)
+        assert torch.equal(coded.weight[at], coded.master[at].bfloat16())
+        case.assert_guards_kept(1, coded.master, before)
+        for each in coded.codes:
+            assert not each.index_fill(0, case.index(2), 0).any()
+        kept = [tensor.clone() for tensor in (coded.master, *coded.codes, *coded.floors)]
+        coded.weight.zero_()
+        coded.step(grad.fill_(torch.nan), rule, skip=1)
+        assert_same([coded.master, *coded.codes, *coded.floors], kept)
+        assert torch.equal(coded.weight[at], coded.master[at].bfloat16())
+
+    def test_bad_values_among_8_bit_moments_go_as_far_as_among_exact_ones(self, kernels):
+        grad = torch.ones(777, device=kernels.device)
+        grad[256:512], grad[[3, 770]], grad[[100, 771]], grad[200] = 0, torch.inf, torch.nan, -torch.inf
+        coded, reference = Coded(kernels, [(777, 0, 0)], torch.ones_like(grad)), torch.ones_like(grad)
+        optimizer = torch_optimizer(AdamRule(), [reference], 0.125)
+        for reference.grad in (grad, grad.nan_to_num(1, 1, 1), grad.nan_to_num(1, 1, 1)):
+            optimizer.step()
+            coded.step(reference.grad)
+            torch.testing.assert_close(coded.master, reference, rtol=0, atol=0.03, equal_nan=True)
+            assert torch.equal(coded.moment(1).isfinite(), grad.isfinite())
+        assert coded.master[256:512].eq(1).all() and not coded.moment(0)[256:512].any()
+
+    def test_a_small_variance_beside_a_large_one_never_lengthens_a_step(self, kernels):
+        grad = torch.logspace(-15, 3, 250, device=kernels.device)
+        coded, rule = Coded(kernels, [(250, 0, 0)], torch.zeros_like(grad)), Adam8Rule(eps=1e-30)
+        reference = torch.zeros_like(grad)
+        optimizer = torch_optimizer(rule, [reference], 0.125)
+        for reference.grad in (grad, 0 * grad, 0 * grad):
+            optimizer.step()
+            coded.step(reference.grad, rule)
+        ratio = coded.master / reference
+        assert ratio.max() < 1.15 and ratio[grad > 0.1].min() > 0.85

@@ -52,6 +52,7 @@ double shuffle(double value, unsigned from) {
 
 double __shfl_down_sync(unsigned, double value, int distance) { return shuffle(value, threadIdx.x + distance); }
 float __shfl_xor_sync(unsigned, float value, int bits) { return shuffle(value, threadIdx.x ^ bits); }
+unsigned __shfl_xor_sync(unsigned, unsigned value, int bits) { return shuffle(value, threadIdx.x ^ bits); }
 
 #include "kernels.cu"
 

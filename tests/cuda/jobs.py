@@ -75,11 +75,11 @@ def text(length=32, padded=False):
 class Training:
     """`model` through zfx with these options, or if there are none as it is, in bf16."""
 
-    def __init__(self, model, loss=lambda model, batch: model(**batch).loss, **options):
+    def __init__(self, model, loss=lambda model, batch: model(**batch).loss, optimizer=zfx.optim.AdamW, **options):
         self.loss = loss
         if options:
             self.model = zfx.compile(model, **{"precision": "bf16"} | options)
-            self.optimizer = zfx.optim.AdamW(self.model.parameters(), max_grad_norm=1.0)
+            self.optimizer = optimizer(self.model.parameters(), max_grad_norm=1.0)
         else:
             self.model = model.to("cuda", torch.bfloat16)
             self.optimizer = torch.optim.AdamW(self.model.parameters(), fused=True)

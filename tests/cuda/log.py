@@ -119,7 +119,10 @@ def _touched_by(kernel, rows, arguments, norm):
         reads, writes = column(1, source, sizes[0]), column(2, target, sizes[1])
         return reads + [(scale_by, 4)] * bool(scale_by), writes + [(norm, 4)] * bool(norm)
     master, grad, *moments, weight, weight_format, steps, rate, control = values[:10]
-    writes = column(1, master, 4) + [each for moment in moments if moment for each in column(2, moment, 4)]
+    width = 1 if job == "adam8" else 4
+    writes = column(1, master, 4) + [each for moment in moments if moment for each in column(5, moment, width)]
+    for floors in values[-2:] if job == "adam8" else ():
+        writes += [(floors + 2 * (row[4] + row[5] // 256), 2 * -(-(row[5] % 256 + row[0]) // 256)) for row in rows]
     writes += column(3, weight, list(ITEM_SIZES.values())[weight_format]) if weight else []
     return [*column(2, grad, sizes[0]), *((steps + 4 * row[4], 4) for row in rows), (rate, 4), (control, 12)], writes
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 
+import zfx
 from tests.cuda.jobs import Training, llama, rank_0_of, text
 from tests.cuda.log import driver, logged
 from tests.cuda.races import races, unordered_collectives
@@ -103,6 +104,15 @@ def test_quantized_traffic_is_ordered_within_hosts_and_between_them(options):
         log = steady_step(job, text(), micro_batches=2, operands=True)
     assert_sound(log)
     assert log.launches("requantize") and log.launches("dequantize_fp32") and not log.launches("reduce_scatter")
+
+
+@pytest.mark.parametrize("options", [ON_DEVICE[1], OFFLOADED[2]], ids=str)
+def test_an_update_in_8_bits_is_ordered_and_waits_for_nothing_more(options):
+    with rank_0_of(4):
+        job = training(llama(1), optimizer=zfx.optim.AdamW8bit, **options)
+        log = steady_step(job, text(), steps=2, operands=True)
+    assert_sound(log)
+    assert options in OFFLOADED or (log.launches("adam8") and len(log.of("sync")) <= 2 * len(plain_step().of("sync")))
 
 
 def test_a_step_without_its_events_has_races():

@@ -12,6 +12,7 @@ from tests.cuda.op_cases import CASES, Around
 from tests.ranks import fresh_ranks
 from tests.runtime.test_streams import MODES, SMALL, Branching
 from tests.training import Awkward, batch_for, opaque_regions, own_loss, parity, seeded, tokens
+from tests.zfx.optim.test_adamw8bit import follow_rounded_adamw
 from tests.zfx.test_quantized_traffic import ACCUMULATING, trains_within_the_rounding
 from zfx.runtime import kernels
 
@@ -171,3 +172,8 @@ def test_llamas_gradients_at_varying_lengths(variant):
     assert variant == "liger" or not opaque_regions(model)
     for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
         assert (ours.grad - theirs.grad).norm() <= 5e-2 * theirs.grad.norm()
+
+
+@pytest.mark.parametrize("mode", ["1", "2, cpu", "3", "3, nvme"])
+def test_8_bit_moments_follow_a_rounded_adamw(gpus, mode):
+    gpus.run(follow_rounded_adamw, **MODES[mode])

@@ -1,6 +1,6 @@
 """An optimizer's groups and state, keyed by parameter name, in a form that zfx.optim and torch.optim share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,9 @@ from zfx.checkpoint.shards import Checkpoint, RankWriter
 from zfx.checkpoint.tensor_file import Source
 from zfx.engine.compiled_model import Engine, engine_of
 from zfx.errors import OptionError
+from zfx.ir.state import StateSpec
 from zfx.optim.base import GraphOptimizer
+from zfx.optim.moments import Binding, key_of
 from zfx.optim.rebind import COUNTERS, follow_compile, is_elementwise
 from zfx.parameters.sharded import Master
 
@@ -80,9 +82,32 @@ def describe_optimizer(optimizer: torch.optim.Optimizer, model: ModelState, writ
             entry = dict(optimizer.state.get(parameter, {}))
             # torch's SGD counts no steps: having no state marks the first one.
             if entry and (kind != "SGD" or float(entry.pop("step", 1))):
+                coded = optimizer.coded(parameter) if isinstance(optimizer, GraphOptimizer) else {}
+                codes = {spec: entry.pop(key_of(spec)) for spec in coded}
                 state[name] = encoded(entry, f"optimizer/{name}")
+                for spec, binding in coded.items():
+                    key = writer.add_common(codes[spec], f"optimizer/{name}/{spec.name}", _decoded(binding, spec))
+                    state[name][spec.name] = {"tensor": key}
     shared = {key: value for key, value in optimizer.state.items() if not isinstance(key, torch.Tensor)}
     return {"kind": kind, "groups": groups, "state": state, "shared": encoded(shared, "optimizer")}
+
+
+def _decoded(binding: Binding, spec: StateSpec) -> Source:
+    """Values depend on no layout, as codes and their blocks do, and any AdamW can go on from them."""
+
+    def blocks(start: int, stop: int) -> Iterator[torch.Tensor]:
+        yield from binding.store.decoded(spec, binding.slot, start, stop)
+        binding.store.release_pages()
+
+    return Source(tuple(binding.store.rows(spec, binding.slot).shape), torch.bfloat16, blocks)
+
+
+def _encode(binding: Binding, spec: StateSpec, source: Source, first: int) -> None:
+    def read(start: int, stop: int) -> torch.Tensor:
+        return source.read_into(torch.empty(stop - start, dtype=torch.float32, device="cpu"), first + start)
+
+    binding.store.encode(spec, binding.slot, read)
+    binding.store.release_pages()
 
 
 def loaders_for(
@@ -178,7 +203,12 @@ class OptimizerLoader:
         state = optimizer.state[parameter]
         has_moments = any(entry.get(name) is not None for name in optimizer.moment_names)
         state["step"].fill_(float(self._read(entry.get("step", has_moments))))
-        for key in (state.keys() | entry.keys()) - {"step"}:
+        filled = {"step"}
+        for spec, binding in optimizer.coded(parameter).items():
+            if (source := self._source(entry.get(spec.name))) is not None:
+                _encode(binding, spec, source, local_rows(parameter)[1])
+                filled |= {spec.name, key_of(spec)}
+        for key in (state.keys() | entry.keys()) - filled:
             source = self._source(entry.get(key))
             if key in optimizer.moment_names and key in state and source is not None:
                 fill(state[key], source, release)

@@ -35,13 +35,14 @@ class RankWriter:
         self._pieces: dict[str, Source] = {}
         self._offsets: dict[str, dict[str, list[int]]] = {}
 
-    def add_common(self, tensor: torch.Tensor, name: str) -> str:
-        """`tensor` is sharded, or the same on all ranks."""
+    def add_common(self, tensor: torch.Tensor, name: str, values: Source | None = None) -> str:
+        """`tensor` is sharded, or the same on all ranks. `values` are stored in the place of its local elements."""
         local, key, files = self._local(tensor, name), self._unused(name), range(self.size)
-        entry = self.common[key] = {"dtype": DTYPE_NAMES[local.dtype], "shape": tuple(tensor.shape)}
+        entry = self.common[key] = {"dtype": DTYPE_NAMES[(values or local).dtype], "shape": tuple(tensor.shape)}
+        first = 0
         if shard_axis(tensor) is None:
             part = Part(Slot(name, entry["shape"], 0, self.size), self.rank)
-            local = part.of(local)
+            local, first = part.of(local), part.start
         else:
             part = part_of(tensor)
             # Replicas take turns, so that each shard is written once and all ranks write as much.
@@ -52,6 +53,10 @@ class RankWriter:
             entry["split"] = {"first": files.start, "ways": len(files), "flat": part.slot.flat}
         if local.numel() and self.rank in files and (part.slot.shape or self.rank == 0):
             self._add(key, local, part.number * part.slot.rows_per_rank)
+            if values is not None:
+                self._pieces[key] = Source(
+                    tuple(local.shape), values.dtype, lambda start, stop: values.blocks(first + start, first + stop)
+                )
         return key
 
     def add_own(self, tensor: torch.Tensor, name: str) -> str:

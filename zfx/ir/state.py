@@ -7,6 +7,9 @@ import torch
 from zfx.ir.values import Role
 
 MODEL_STATE = {"weight": Role.WEIGHT, "gradient": Role.GRADIENT, "master": Role.MASTER}
+MOMENT_BLOCK = 256
+"""Elements of quantised state that share a floor."""
+FLOOR_DTYPE = torch.int16
 
 
 @dataclass(frozen=True)
@@ -14,9 +17,21 @@ class StateSpec:
     """A tensor that the optimizer keeps for each weight. Passes give it the master's placements and tier."""
 
     name: str
-    """Its key in `optimizer.state[parameter]`, and in `state` nodes."""
+    """Its key in `optimizer.state_dict()`, and in `state` nodes."""
     dtype: torch.dtype | None = None
-    """By default, the master's."""
+    """By default, the master's. With uint8 it is quantised: a code for each element, and a floor for each block."""
+    is_signed: bool = True
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.dtype is torch.uint8
+
+    def floor_count(self, numel: int, slots: int) -> int:
+        """A block that holds the ends of several parameters has a floor for each."""
+        return numel // MOMENT_BLOCK + slots if self.is_quantized else 0
+
+
+ADAM_8BIT_STATE = (StateSpec("exp_avg", torch.uint8), StateSpec("exp_avg_sq", torch.uint8, is_signed=False))
 
 
 def adam_state(count: int = 2) -> tuple[StateSpec, ...]:

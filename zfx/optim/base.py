@@ -13,7 +13,7 @@ from zfx import torch_private
 from zfx.engine.compiled_model import Engine, engine_of
 from zfx.errors import OptionError
 from zfx.ir.state import StateSpec
-from zfx.optim.moments import Moments, steps_taken
+from zfx.optim.moments import Binding, Moments, key_of, steps_taken
 from zfx.optim.rebind import follow_compile, outside_parameters
 from zfx.parameters.pickling import refuse_other_rows
 from zfx.parameters.sharded import Master
@@ -24,7 +24,8 @@ from zfx.runtime.optimizer_step import Members, Step
 
 
 class GraphOptimizer(torch.optim.Optimizer):
-    moment_names: tuple[str, ...]
+    moments: tuple[StateSpec, ...]
+    """All that its rules may keep, of which a group's rule takes the first few."""
 
     def __init__(self, params: Any, *args: Any, max_grad_norm: float | None = None, **kwargs: Any) -> None:
         if max_grad_norm is not None and not (isinstance(max_grad_norm, int | float) and max_grad_norm > 0):
@@ -38,15 +39,22 @@ class GraphOptimizer(torch.optim.Optimizer):
         """The global norm of the last step's gradients, before clipping. It stays on the device."""
         self._moments: dict[Engine, Moments] = {}
         follow_compile(self)
+        specs = self._state_specs()
         for engine in self._sort_parameters()[0]:
-            engine.setting = engine.setting.but(optimizer_state=self._state_specs())
+            engine.setting = engine.setting.but(optimizer_state=specs)
 
     def rule(self, group: dict[str, Any]) -> AdamRule | SgdRule:
         raise NotImplementedError
 
     def _state_specs(self) -> tuple[StateSpec, ...]:
-        count = max(self.rule(group).moment_count for group in self.param_groups)
-        return tuple(map(StateSpec, self.moment_names[:count]))
+        return max(self._specs_by_group(), key=len)
+
+    def _specs_by_group(self) -> list[tuple[StateSpec, ...]]:
+        return [self.moments[: self.rule(group).moment_count] for group in self.param_groups]
+
+    @property
+    def moment_names(self) -> tuple[str, ...]:
+        return tuple(spec.name for spec in self.moments)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"max_grad_norm": self.max_grad_norm, "grad_norm": None, "_moments": {}}
@@ -62,7 +70,7 @@ class GraphOptimizer(torch.optim.Optimizer):
 
     def _moments_of(self, engine: Engine) -> Moments:
         if engine not in self._moments:
-            self._moments[engine] = Moments(engine, self.moment_names)
+            self._moments[engine] = Moments(engine)
         return self._moments[engine]
 
     def materialize_state(self, parameters: Iterable[torch.Tensor]) -> None:
@@ -71,16 +79,29 @@ class GraphOptimizer(torch.optim.Optimizer):
         chosen = set(map(id, parameters))
         for engine, members in self._sort_parameters()[0].items():
             engine.settle()
+            moments, specs = self._moments_of(engine), self._specs_by_group()
+            moments.make_room(parameter for _, parameter in members)
             for number, parameter in members:
                 if id(parameter) in chosen:
-                    count = self.rule(self.param_groups[number]).moment_count
-                    self._moments_of(engine).bind(self.state, parameter, count)
+                    moments.bind(self.state, parameter, specs[number])
+
+    def coded(self, parameter: Any) -> dict[StateSpec, Binding]:
+        """The moments for which a parameter's entry in `state` has codes, and no values."""
+        moments = self._moments.get(engine_of(parameter)) if isinstance(parameter, Master) else None
+        binding, entry = moments and moments.bindings.get(id(parameter)), self.state.get(parameter, {})
+        specs = (spec for spec in self.moments if spec.name not in entry and key_of(spec) in entry)
+        return dict.fromkeys(specs, binding) if binding else {}
 
     def moment_buffers(self) -> list[Buffer]:
-        return [buffer for moments in self._moments.values() for buffer in moments.allocated()]
+        stores = (store for moments in self._moments.values() for store in moments.stores.values())
+        return [buffer for store in stores for buffer in store.buffers.values()]
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         follow_compile(self)
+        self._refuse_other_rows(state_dict)
+        super().load_state_dict(state_dict)
+
+    def _refuse_other_rows(self, state_dict: dict[str, Any]) -> None:
         numbers = (number for group in state_dict["param_groups"] for number in group["params"])
         parameters = (parameter for group in self.param_groups for parameter in group["params"])
         refuse_other_rows(
@@ -88,7 +109,6 @@ class GraphOptimizer(torch.optim.Optimizer):
             for number, parameter in zip(numbers, parameters, strict=False)
             for key, value in state_dict["state"].get(number, {}).items()
         )
-        super().load_state_dict(state_dict)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         follow_compile(self)
@@ -114,13 +134,13 @@ class GraphOptimizer(torch.optim.Optimizer):
         plain = [(number, parameter) for number, parameter in plain if parameter.grad is not None]
         if plain and any(engine.world.size > 1 for engine in compiled):
             raise outside_parameters()
-        rules = [self.rule(group) for group in self.param_groups]
+        rules, specs = [self.rule(group) for group in self.param_groups], self._specs_by_group()
         limit = None if self.max_grad_norm is None or math.isinf(self.max_grad_norm) else self.max_grad_norm
         outside = [parameter.grad.float().square().sum() for _, parameter in plain]
 
         def members(engine: Engine) -> Members:
             try:
-                return self._moments_of(engine).members(self.state, compiled[engine], rules)
+                return self._moments_of(engine).members(self.state, compiled[engine], specs)
             except BaseException as error:  # The others have their moments, and are in the update already.
                 engine.world.sync.give_up(error)
                 raise
@@ -129,7 +149,8 @@ class GraphOptimizer(torch.optim.Optimizer):
             moments, rates = self._moments_of(engine), _rates(self.param_groups, engine.device)
             counters = (moments.steps, moments.takes_part, moments.first_slots)
             total = torch.stack(others).sum() if others else None
-            step = Step(engine.store, members(engine), rules, rates, *counters, moments.buffer, limit, total)
+            state = (self._state_specs(), moments.stores)
+            step = Step(engine.store, members(engine), rules, rates, *counters, *state, limit, total)
             try:
                 return step, engine.update_program(self._state_specs()).begin_update(step)
             except BaseException as error:
@@ -162,6 +183,7 @@ class GraphOptimizer(torch.optim.Optimizer):
     def _update_plain(self, parameter: torch.Tensor, group: dict[str, Any], control: torch.Tensor) -> None:
         """A parameter of no compiled model goes through the same kernel, on its own."""
         rule, state, device = self.rule(group), self.state[parameter], parameter.device
+        rule = AdamRule(**vars(rule)) if isinstance(rule, AdamRule) else rule  # Its moments stay exact.
         master = parameter.detach().to(torch.promote_types(parameter.dtype, torch.float32)).contiguous()
         names = self.moment_names[: rule.moment_count]
         state["step"] = torch.as_tensor(steps_taken(state, names), dtype=torch.float32).to(device) + 1 - control[2]

@@ -1,18 +1,24 @@
 """One optimizer's state for one model: flat buffers for the kernels, seen through `optimizer.state` as torch has it."""
 
 import itertools
-from collections.abc import Sequence
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from zfx import torch_private
 from zfx.engine.compiled_model import Engine
-from zfx.parameters.bucket import BucketState
+from zfx.errors import ZfxError
+from zfx.ir.state import StateSpec
 from zfx.parameters.sharded import distribute_like
-from zfx.runtime.kernels import AdamRule, SgdRule
-from zfx.runtime.memory.buffers import Buffer
+from zfx.runtime.memory.moment_store import MomentStore
 from zfx.runtime.optimizer_step import Members
+
+
+def key_of(spec: StateSpec) -> str:
+    """In `optimizer.state[parameter]`. Codes aren't values, so they don't go by the values' name."""
+    return f"{spec.name}_codes" if spec.is_quantized else spec.name
 
 
 def steps_taken(entry: dict[str, Any], names: Sequence[str]) -> Any:
@@ -21,9 +27,24 @@ def steps_taken(entry: dict[str, Any], names: Sequence[str]) -> Any:
     return entry.get("step", float(has_moments)) if has_moments or "momentum_buffer" not in names else 0.0
 
 
+class Binding(NamedTuple):
+    """Where a parameter's state lies."""
+
+    store: MomentStore
+    slot: int
+    views: dict[str, torch.Tensor]
+
+    def values(self, spec: StateSpec) -> torch.Tensor:
+        """This rank's part of quantised state."""
+        values = torch.empty_like(self.store.rows(spec, self.slot), dtype=torch.bfloat16)
+        if values.numel():
+            torch.cat(list(self.store.decoded(spec, self.slot, 0, values.numel())), out=values.view(-1))
+        return values
+
+
 class Moments:
-    def __init__(self, engine: Engine, names: tuple[str, ...]) -> None:
-        self.engine, self.names = engine, names
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
         buckets = engine.layout.buckets
         *self.first_slots, total = itertools.accumulate((len(bucket.slots) for bucket in buckets), initial=0)
         self.steps = torch.zeros(total, dtype=torch.float32, device=engine.device)
@@ -33,30 +54,30 @@ class Moments:
             for bucket in buckets
             for index, slot in enumerate(bucket.slots)
         }
-        self._buffers: dict[tuple[int, str], tuple[BucketState, Buffer]] = {}
-        self._entries: dict[int, tuple[BucketState, dict[str, torch.Tensor]]] = {}
+        self.stores: dict[int, MomentStore] = {}
+        self.bindings: dict[int, Binding] = {}
+        """By the parameter's id."""
         self._members: Members = {}
 
-    def buffer(self, bucket: int, name: str) -> Buffer:
-        state = self.engine.store.states[bucket]
-        if self._buffers.get((bucket, name), (None,))[0] is not state:
-            self._buffers[bucket, name] = (
-                state,
-                state.storage.allocate(state.moment_type(state.bucket.master_dtype), state.bucket, zero=True),
-            )
-        return self._buffers[bucket, name][1]
+    def make_room(self, parameters: Iterable[torch.Tensor]) -> None:
+        """Takes all that the optimizer has of this model. State moves to a new store when it is next bound."""
+        slots: dict[int, set[int]] = defaultdict(set)
+        for bucket, index in (self._places[id(parameter)] for parameter in parameters):
+            slots[bucket].add(index)
+        for bucket, indices in slots.items():
+            home, store = self.engine.store.states[bucket], self.stores.get(bucket)
+            if home.bucket.trainable and (store is None or store.home is not home or not store.slots >= indices):
+                self.stores[bucket] = MomentStore(home, frozenset(indices))
 
-    def allocated(self) -> list[Buffer]:
-        return [buffer for _, buffer in self._buffers.values()]
-
-    def members(self, state: Any, parameters: list[tuple[int, Any]], rules: Sequence[AdamRule | SgdRule]) -> Members:
-        """Sorts the parameters that have a gradient into their buckets, and makes sure that they have state."""
+    def members(self, state: Any, parameters: list[tuple[int, Any]], specs: Sequence[Sequence[StateSpec]]) -> Members:
+        """Sorts the parameters that have a gradient into their buckets, and gives them the state of their group."""
+        self.make_room(parameter for _, parameter in parameters)
         found: dict[int, dict[int, list[int]]] = {}
         for group, parameter in parameters:
             if parameter.grad is not None:
                 bucket, index = self._places[id(parameter)]
                 found.setdefault(bucket, {}).setdefault(group, []).append(index)
-                self.bind(state, parameter, rules[group].moment_count)
+                self.bind(state, parameter, specs[group])
         members = {bucket: {group: tuple(slots) for group, slots in groups.items()} for bucket, groups in found.items()}
         if members != self._members:
             self._members = members
@@ -66,25 +87,43 @@ class Moments:
             self.takes_part.zero_()[places] = 1
         return members
 
-    def bind(self, state: Any, parameter: torch.Tensor, count: int) -> None:
+    def bind(self, state: Any, parameter: torch.Tensor, specs: Sequence[StateSpec]) -> None:
         """Takes in whatever was loaded into, assigned to or cleared from `state[parameter]`."""
         bucket, index = self._places[id(parameter)]
-        home, entry = self.engine.store.states[bucket], state[parameter]
-        bound_home, bound = self._entries.get(id(parameter), (None, {}))
-        if bound_home is home and len(bound) == count + 1 and all(entry.get(k) is view for k, view in bound.items()):
-            return
+        store, entry, old = self.stores[bucket], state[parameter], self.bindings.get(id(parameter))
+        if old and old.store is store and len(old.views) == len(specs) + 1:
+            is_assigned = any(spec.is_quantized and spec.name in entry for spec in specs)
+            if not is_assigned and all(entry.get(key) is view for key, view in old.views.items()):
+                return
         with torch.no_grad(), torch_private.without_torch_function():
             views = {"step": self.steps[self.first_slots[bucket] + index]}
-            views["step"].fill_(float(steps_taken(entry, self.names)))
-            for name in self.names[:count]:
-                buffer = self.buffer(bucket, name)
-                rows = home.tables.view(buffer, index, buffer.tensor)
-                if entry.get(name) is not None:
-                    rows.copy_(torch_private.local_tensor(distribute_like(entry[name], parameter)))
-                elif name in bound:
+            views["step"].fill_(float(steps_taken(entry, [spec.name for spec in specs])))
+            for spec in specs:
+                rows, given = store.rows(spec, index), self._given(entry, spec, parameter, old)
+                if given is not None and spec.is_quantized:
+                    flat = given.reshape(-1)
+                    store.encode(spec, index, lambda start, stop: flat[start:stop])  # noqa: B023
+                    entry.pop(spec.name, None)
+                elif given is not None:
+                    rows.copy_(given)
+                elif old is not None:
                     rows.zero_()
-                if buffer.file is not None and (name in bound or name in entry):
-                    buffer.file.release()
-                views[name] = home.wrappers[index].plain(rows)
+                views[key_of(spec)] = self.engine.store.states[bucket].wrappers[index].plain(rows)
+            if old is not None or entry:
+                store.release_pages()
         entry.update(views)
-        self._entries[id(parameter)] = home, views
+        self.bindings[id(parameter)] = Binding(store, index, views)
+
+    @staticmethod
+    def _given(entry: Any, spec: StateSpec, parameter: torch.Tensor, old: Binding | None) -> torch.Tensor | None:
+        """This rank's part of the values that `entry` stands for."""
+        if entry.get(spec.name) is not None:
+            return torch_private.local_tensor(distribute_like(entry[spec.name], parameter))
+        if entry.get(key_of(spec)) is None:
+            return None
+        if old is None or entry[key_of(spec)] is not old.views[key_of(spec)]:
+            raise ZfxError(
+                f"The optimizer's {key_of(spec)} was replaced, but codes mean nothing without their blocks. Assign "
+                f"values to state[parameter][{spec.name!r}], or use state_dict() and load_state_dict()."
+            )
+        return old.values(spec)

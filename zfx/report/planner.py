@@ -11,6 +11,7 @@ from zfx.capture.interception import Interception
 from zfx.errors import OptionError
 from zfx.ir.layout import Parameter, describe_parameters, plan_layout
 from zfx.ir.setting import Setting, Strategy
+from zfx.ir.state import ADAM_8BIT_STATE, StateSpec, adam_state
 from zfx.options import Options
 from zfx.parameters.device_mesh import axis_sizes
 from zfx.pipeline import passes_for, rewrite
@@ -22,8 +23,15 @@ from zfx.report.step import Step
 from zfx.report.stitch import Region, causes, stitch
 
 Device = str | os.PathLike[str]
-MOMENTS = {"adamw": 2, "adam": 2, "amsgrad": 3, "sgd": 0, "sgd-momentum": 1}
-"""How many tensors each optimizer keeps for a weight."""
+MOMENTS = {
+    "adamw": adam_state(),
+    "adamw8bit": ADAM_8BIT_STATE,
+    "adam": adam_state(),
+    "amsgrad": adam_state(3),
+    "sgd": (),
+    "sgd-momentum": (StateSpec("momentum_buffer"),),
+}
+"""What each optimizer keeps for a weight."""
 ESTIMATED = (
     "The call isn't one graph, so the peak, traffic and time are estimates. "
     "Opaque code ran on made-up values, and its arithmetic is left out."
@@ -44,7 +52,8 @@ def plan(
 
     It needs no process group, device or weights, and leaves the model as it was. `inputs` are one rank's: a tuple, or
     a dict of keywords. `device` names a hardware profile or its file. With `accumulating`, the step is a micro-batch
-    that finds the gradients of an earlier one. `optimizer` is "adamw", "adam", "amsgrad", "sgd" or "sgd-momentum".
+    that finds the gradients of an earlier one. `optimizer` is "adamw", "adamw8bit", "adam", "amsgrad", "sgd" or
+    "sgd-momentum".
     """
     options = Options.from_keywords(**compile_options | {"mesh": axis_sizes(compile_options.get("mesh"))})
     return Report(Planner(model, inputs, options, world_size, device, optimizer).step(options.stage, accumulating))
@@ -89,7 +98,7 @@ class Planner:
 
     def setting(self, options: Options) -> Setting:
         layout = plan_layout(self.parameters, options, self.world_size)
-        return Setting(options, layout, Strategy.as_asked(options, layout), self.cost, moments=self.moments)
+        return Setting(options, layout, Strategy.as_asked(options, layout), self.cost, optimizer_state=self.moments)
 
     def step(self, stage: int | str, accumulating: bool, options: Options | None = None) -> Step:
         setting = self.setting(replace(options or self.options, stage=stage)).but(tangents=self.tangents)

@@ -15,7 +15,7 @@ from tests.training import assert_same_weights, batch_for, own_loss, tokens
 from tests.zfx.access.common import pair, trainable
 from tests.zfx.access.test_reads import each_stage, step, trained_pair
 from zfx.errors import CollectiveError
-from zfx.optim.moments import Moments
+from zfx.runtime.memory.moment_store import MomentStore
 
 BATCH = batch_for(tokens, 0, 0)
 
@@ -111,7 +111,7 @@ def test_habits_work_as_under_ddp(ranks, options):
 def run_out_of_memory_for_moments():
     model = pair({"stage": 2})[0]
     if dist.get_rank():
-        Moments.buffer = mock.Mock(side_effect=torch.OutOfMemoryError)
+        MomentStore.buffer = mock.Mock(side_effect=torch.OutOfMemoryError)
     with pytest.raises(torch.OutOfMemoryError if dist.get_rank() else CollectiveError):
         step(model, zfx.optim.AdamW(model.parameters()))
 

@@ -26,6 +26,7 @@ STAGES = ("0", "1", "2", "3")
 TIERS = ("cpu", "nvme")
 OPTIMIZER_NAMES = {
     "adamw": "AdamW",
+    "adamw8bit": "AdamW8bit",
     "adam": "Adam",
     "amsgrad": "AMSGrad",
     "sgd": "SGD",

@@ -111,6 +111,8 @@ def initialize(
     else:
         parameters = _listed(given, lambda parameter: master_of(current(parameter)))
         optimizer = optimizer(parameters) if optimizer else build_optimizer(settings, parameters)
+        if isinstance(optimizer, Optimizer):
+            move_into_graph(optimizer)
     if optimizer is not None and lr_scheduler is None:
         lr_scheduler = build_scheduler(settings, optimizer)
     elif callable(lr_scheduler) and not hasattr(lr_scheduler, "step"):

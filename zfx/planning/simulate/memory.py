@@ -18,6 +18,7 @@ from zfx.ir.loop import one_tile
 from zfx.ir.roofline import dwarfs_page_faults
 from zfx.ir.setting import Setting
 from zfx.ir.skeleton import StateTypes, declared_state
+from zfx.ir.state import FLOOR_DTYPE
 from zfx.ir.traffic import quantized_bytes
 from zfx.ir.values import Phase, Role, Tier, Value
 from zfx.lowering.schedule import Action, Instruction, Schedule, fused_pack, schedule
@@ -77,6 +78,10 @@ def account(
     state: Counter[tuple[Kind, Tier]] = Counter()
     for value in types.values():
         state[STATE_KINDS[value.role], value.tier] += value.nbytes
+    for (name, index), value in types.items():
+        for spec in (spec for spec in setting.optimizer_state if spec.name == name):
+            floors = spec.floor_count(value.numel, len(setting.layout.buckets[index].slots)) * FLOOR_DTYPE.itemsize
+            state[Kind.OPTIMIZER, Tier.CPU if value.tier is Tier.NVME else value.tier] += floors
     buffers = {tier: max(schedule.arena_bytes.get(tier, 0) for schedule in schedules) for tier in Tier}
     buffers[Tier.DEVICE] += _scratch_bytes(instructions, setting)
     activations, lifetimes = _activations(graph, schedules, instructions, aliases)

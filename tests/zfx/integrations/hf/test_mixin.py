@@ -69,6 +69,24 @@ def test_trainer_logs_what_it_logs_on_ddp(pair, on_ddp, tmp_path, zero_config, c
     assert min(result[0]["grad_norm"]) > 0.5  # So clipping matters.
 
 
+def optimizers_by_name(folder):
+    found = {}
+    for name in ("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "adamw_torch_8bit", "paged_adamw_32bit"):
+        found[name] = type(jobs.make_trainer(folder, jobs.zero(2), optim=name).create_optimizer())
+    for name in ("lion_8bit", "adamw_torch_4bit"):
+        with pytest.raises(OptionError, match=r"has no equal in zfx\.optim"):
+            jobs.make_trainer(folder, jobs.zero(2), optim=name).create_optimizer()
+    return found
+
+
+def test_8_bit_names_give_adamw8bit(pair, on_ddp, tmp_path):
+    for library in ("bitsandbytes", "torchao"):
+        pytest.importorskip(library)
+    assert list(pair.run(optimizers_by_name, tmp_path)[0].values()) == [zfx.optim.AdamW8bit] * 4 + [zfx.optim.AdamW]
+    logs = pair.run(run, jobs.make_trainer, tmp_path, jobs.zero(3), optim="paged_adamw_8bit")[0][0]
+    assert logs["loss"] == pytest.approx(on_ddp(jobs.make_trainer)[0]["loss"], rel=0.01)
+
+
 def test_a_resumed_run_equals_an_unbroken_one(pair, on_ddp, tmp_path):
     warmup = {"type": "WarmupDecayLR", "params": {"warmup_max_lr": "auto", "warmup_num_steps": "auto"}}
     config = jobs.zero(2) | {"scheduler": warmup}
