@@ -14,7 +14,9 @@ from zfx.ir import ops
 from zfx.ir.effects import Aliases
 from zfx.ir.graph import bucket_of, info, op_name, operands, phase_of, value_of
 from zfx.ir.values import Phase, Role, Tier
+from zfx.ir.waves import Wave
 from zfx.lowering.schedule import Instruction, fused_cast, stream_of
+from zfx.runtime import muon
 from zfx.runtime.comm.collectives import Exchange
 from zfx.runtime.comm.quantized import QuantizedChannel
 from zfx.runtime.kernels import kernels_for
@@ -28,9 +30,8 @@ Issue = Callable[..., Any]
 
 def describe(node: Node, store: ModelStore) -> str:
     bucket = bucket_of(node)
-    unnamed = (
-        "the gradient norm" if phase_of(node) is Phase.UPDATE else f"a tensor in {info(node).module or 'the model'}"
-    )
+    in_update = "the gradient norm" if node.target is ops.all_reduce else "Muon's directions"
+    unnamed = in_update if phase_of(node) is Phase.UPDATE else f"a tensor in {info(node).module or 'the model'}"
     return f"the {op_name(node)} of {unnamed if bucket is None else store.states[bucket].bucket.label}"
 
 
@@ -173,3 +174,12 @@ class Operations:
         cast = fused_cast(self.node)
         weight = self.operand(operands(cast)[1]) if cast else lambda: None
         return lambda: self.step().update(self.bucket, own(), total(), [m() for m in state], weight(), self.on)
+
+    def directions(self, wave: Wave, gradients: list[Node], momenta: list[Node], norm: Node) -> Issue:
+        return lambda: muon.directions(self.step(), wave)
+
+    def orthogonalize(self, wave: Wave, parts: Node) -> Issue:
+        return lambda parts: muon.orthogonalize(self.step(), wave, parts)
+
+    def descend(self, wave: Wave, parts: Node, masters: list[Node], norm: Node) -> Issue:
+        return lambda parts: muon.descend(self.step(), wave, parts)

@@ -7,7 +7,7 @@ import torch
 
 from zfx.ir.state import MOMENT_BLOCK, StateSpec
 from zfx.ir.values import StreamName
-from zfx.runtime.kernels import AdamRule, SgdRule, kernels_for
+from zfx.runtime.kernels import AdamRule, MuonRule, SgdRule, kernels_for
 from zfx.runtime.memory.bucket_store import GradientStore
 from zfx.runtime.memory.buffers import Buffer
 from zfx.runtime.memory.moment_store import MomentStore
@@ -51,7 +51,7 @@ class Measurement:
 
 @dataclass
 class Step(Measurement):
-    rules: list[AdamRule | SgdRule]
+    rules: list[AdamRule | SgdRule | MuonRule]
     rates: torch.Tensor
     steps: torch.Tensor
     """How often each parameter of the model was updated, in the order of buckets and slots."""
@@ -87,6 +87,11 @@ class Step(Measurement):
     def control(self) -> torch.Tensor:
         return next(iter(self._scalars.values())).control
 
+    def scalars_on(self, device: torch.device) -> Scalars:
+        if device not in self._scalars:
+            self._scalars[device] = next(iter(self._scalars.values())).to(device)
+        return self._scalars[device]
+
     def moment(self, bucket: int, name: str) -> Buffer:
         return self.moments[bucket].buffer(next(spec for spec in self.state if spec.name == name))
 
@@ -100,18 +105,19 @@ class Step(Measurement):
         on: StreamName,
     ) -> None:
         device, tables = master.tensor.device, self.store.states[bucket].tables
-        if device not in self._scalars:
-            self._scalars[device] = next(iter(self._scalars.values())).to(device)
-        scalars, groups = self._scalars[device], self.members[bucket]
+        scalars, left = self.scalars_on(device), set(range(len(tables.bucket.slots)))
         kept, first = self.moments[bucket], (moments[0].base or 0) if moments else 0
         bases = (master.base, gradient.base, master.base if weight is None else weight.base, first)
         floors = tuple(kept.floors[spec.name][first // MOMENT_BLOCK :] for spec in self.state if spec.is_quantized)
         kernels, stream = kernels_for(device), self.store.device.streams[on]
-        for group, slots in groups.items():
+        for group, slots in self.members[bucket].items():
+            if isinstance(rule := self.rules[group], MuonRule):
+                continue
+            left.difference_update(slots)
             stream.submit(
                 functools.partial(
                     kernels.update,
-                    self.rules[group],
+                    rule,
                     kept.table(master.span, bases, slots),
                     master=master.tensor,
                     grad=gradient.tensor,
@@ -123,10 +129,9 @@ class Step(Measurement):
                     floors=floors,
                 )
             )
-        if weight is not None and sum(map(len, groups.values())) < len(tables.bucket.slots):
+        if weight is not None and left:
             # The target may be staging, which is copied as a whole.
-            idle = tuple(sorted(set(range(len(tables.bucket.slots))).difference(*groups.values())))
-            table = tables.table(master.span, master.base, weight.base, only=idle)
+            table = tables.table(master.span, master.base, weight.base, only=tuple(sorted(left)))
             stream.submit(functools.partial(kernels.combine, table, master.tensor, weight.tensor))
 
 

@@ -30,6 +30,7 @@ from zfx.passes.overlap.late_waits import late_waits
 from zfx.passes.overlap.prefetch import prefetch
 from zfx.passes.parallel.hybrid import hybrid
 from zfx.passes.zero.bucket import bucket
+from zfx.passes.zero.muon import muon
 from zfx.passes.zero.no_sync import no_sync
 from zfx.passes.zero.precision import precision
 from zfx.passes.zero.quantize_traffic import quantize_traffic
@@ -67,6 +68,7 @@ def built_in_passes(setting: Setting) -> dict[str, Pass]:
         (offload, offloads),
         (no_sync, setting.accumulation is not Accumulation.SYNCED),
         (quantize_traffic, bool(setting.options.quantize_traffic)),
+        (muon, any(spec.orthogonalized for spec in setting.optimizer_state)),
         (late_waits, True),
         (fuse, setting.options.fuse),
         (fuse_loops, setting.options.fuse),

@@ -17,6 +17,7 @@ from torch._subclasses.fake_tensor import (
 )
 from torch.distributed.tensor import DeviceMesh, DTensor, Placement, Shard
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.optim._muon import _adjust_lr, _zeropower_via_newtonschulz
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -538,3 +539,18 @@ def track_step(optimizer: Any) -> None:
 
     vars(step)["_wrapped_by_lr_sched"] = True
     optimizer.step = step
+
+
+def bare_step(optimizer: torch.optim.Optimizer) -> Callable[..., Any]:
+    """The `step` of its class, without torch's hooks around it."""
+    step: Any = type(optimizer).step
+    return step.__wrapped__ if getattr(step, "hooked", False) else step
+
+
+def orthogonalized(matrix: torch.Tensor, coefficients: Any, steps: int, eps: float) -> torch.Tensor:
+    """As by torch's Muon. It may change `matrix`."""
+    return _zeropower_via_newtonschulz(matrix, coefficients, steps, eps)
+
+
+def muon_lr_factor(adjust_lr_fn: str | None, shape: Sequence[int]) -> float:
+    return _adjust_lr(1.0, adjust_lr_fn, torch.Size(shape))

@@ -10,11 +10,11 @@ from zfx.errors import OptionError
 from zfx.runtime.kernels.cpu import CpuKernels
 from zfx.runtime.kernels.cuda import CudaKernels
 from zfx.runtime.kernels.interface import KernelError, Kernels, Unavailable
-from zfx.runtime.kernels.rules import Adam8Rule, AdamRule, SgdRule
+from zfx.runtime.kernels.rules import Adam8Rule, AdamRule, MuonRule, SgdRule
 from zfx.runtime.kernels.table import Table
 from zfx.runtime.kernels.torch_ops import TorchKernels
 
-__all__ = ["Adam8Rule", "AdamRule", "KernelError", "Kernels", "SgdRule", "Table", "kernels_for"]
+__all__ = ["Adam8Rule", "AdamRule", "KernelError", "Kernels", "MuonRule", "SgdRule", "Table", "kernels_for"]
 
 
 def kernels_for(device: torch.device) -> Kernels:

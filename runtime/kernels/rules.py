@@ -40,4 +40,19 @@ class SgdRule:
         return 1 if self.momentum else 0
 
 
+@dataclass(frozen=True)
+class MuonRule:
+    """Muon. It is no rule of the update kernel, since it needs whole matrices."""
+
+    momentum: float
+    weight_decay: float
+    nesterov: bool
+    ns_coefficients: tuple[float, float, float]
+    ns_steps: int
+    eps: float
+    adjust_lr_fn: str | None
+
+    moment_count = 1
+
+
 Rule = AdamRule | SgdRule

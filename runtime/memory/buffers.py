@@ -131,6 +131,14 @@ def copy_rows(source: Buffer, target: Buffer, tables: Tables, *, non_blocking: b
 
 
 @contextlib.contextmanager
+def elements(buffer: Buffer, start: int, length: int, *, writes: bool = True) -> Iterator[torch.Tensor]:
+    """Any range of `buffer.tensor`, staged if it is on disk."""
+    first = 0 if buffer.file is None else start - start % ALIGNMENT
+    with staged(buffer.piece((first, start + length)), writes=writes) as near:
+        yield near.tensor[start - first : start - first + length]
+
+
+@contextlib.contextmanager
 def staged(buffer: Buffer, *, reads: bool = True, writes: bool = True) -> Iterator[Buffer]:
     """A buffer on disk, in host memory. Through its mapping a bad disk would be a bus error, not an exception."""
     if buffer.file is None:

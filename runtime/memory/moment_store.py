@@ -41,10 +41,12 @@ class MomentStore:
             self.buffers[spec.name] = storage.allocate(value, bucket, zero=True)
         return self.buffers[spec.name]
 
+    def start(self, index: int) -> int:
+        return self.home.bucket.slots[index].offset - self._shifts[index]
+
     def rows(self, spec: StateSpec, index: int) -> torch.Tensor:
         """This rank's part of one parameter's state."""
-        slot, part = self.home.bucket.slots[index], self.home.tables.part
-        start = slot.offset - self._shifts[index]
+        slot, part, start = self.home.bucket.slots[index], self.home.tables.part, self.start(index)
         return self.buffer(spec).tensor[start : start + slot.length(part)].view(slot.shard_shape(part))
 
     def table(self, span: Span, bases: tuple[int | None, ...], only: tuple[int, ...]) -> Table:
@@ -66,7 +68,7 @@ class MomentStore:
     # Quantised state, by elements of this rank's part of a parameter.
 
     def _pieces(self, spec: StateSpec, index: int) -> Iterator[tuple[Span, torch.Tensor, torch.Tensor, int]]:
-        rows, first = self.rows(spec, index).view(-1), self.home.bucket.slots[index].offset - self._shifts[index]
+        rows, first = self.rows(spec, index).view(-1), self.start(index)
         for border in range(-(first % MOMENT_BLOCK), len(rows), PIECE) if len(rows) else ():
             start, stop = max(border, 0), min(border + PIECE, len(rows))
             floors = codes.floors_of(self.floors[spec.name], index, first + start, first + stop)

@@ -16,6 +16,7 @@ from tests.cuda.races import races, unordered_collectives
 from tests.training import opaque_regions
 from tests.zfx.test_collectives import exchange
 from zfx.engine.compiled_model import Engine
+from zfx.ir import waves
 from zfx.ir.graph import Cursor, find
 from zfx.ir.values import StreamName
 from zfx.runtime import kernels
@@ -113,6 +114,18 @@ def test_an_update_in_8_bits_is_ordered_and_waits_for_nothing_more(options):
         log = steady_step(job, text(), steps=2, operands=True)
     assert_sound(log)
     assert options in OFFLOADED or (log.launches("adam8") and len(log.of("sync")) <= 2 * len(plain_step().of("sync")))
+
+
+def muon(parameters, **arguments):
+    return zfx.optim.Muon([parameter for parameter in parameters if parameter.ndim == 2], **arguments)
+
+
+@pytest.mark.parametrize("options", [ON_DEVICE[1], ON_DEVICE[5], OFFLOADED[2]], ids=str)
+def test_muon_is_ordered_and_waits_for_nothing_more(options):
+    with rank_0_of(4), mock.patch.object(waves, "SMALLEST_WAVE", 1):
+        log = steady_step(training(llama(1), optimizer=muon, **options), text(), steps=2, operands=True)
+    assert_sound(log)
+    assert options in OFFLOADED or len(log.of("sync")) <= 2 * len(plain_step().of("sync"))
 
 
 def test_a_step_without_its_events_has_races():

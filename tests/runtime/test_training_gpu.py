@@ -13,6 +13,7 @@ from tests.ranks import fresh_ranks
 from tests.runtime.test_streams import MODES, SMALL, Branching
 from tests.training import Awkward, batch_for, opaque_regions, own_loss, parity, seeded, tokens
 from tests.zfx.optim.test_adamw8bit import follow_rounded_adamw
+from tests.zfx.optim.test_muon import follow_torch
 from tests.zfx.test_quantized_traffic import ACCUMULATING, trains_within_the_rounding
 from zfx.runtime import kernels
 
@@ -177,3 +178,7 @@ def test_llamas_gradients_at_varying_lengths(variant):
 @pytest.mark.parametrize("mode", ["1", "2, cpu", "3", "3, nvme"])
 def test_8_bit_moments_follow_a_rounded_adamw(gpus, mode):
     gpus.run(follow_rounded_adamw, **MODES[mode])
+
+
+def test_muon_follows_torchs(gpus):
+    gpus.run(follow_torch, *MODES.values(), tolerance=2e-3)  # The reference sums its bf16 matmuls in the CPU's order.

@@ -15,8 +15,9 @@ from zfx.engine.compiled_model import Engine, engine_of
 from zfx.errors import OptionError
 from zfx.ir.state import StateSpec
 from zfx.optim.base import GraphOptimizer
+from zfx.optim.kinds import is_elementwise
 from zfx.optim.moments import Binding, key_of
-from zfx.optim.rebind import COUNTERS, follow_compile, is_elementwise
+from zfx.optim.rebind import COUNTERS, follow_compile
 from zfx.parameters.sharded import Master
 
 # These say how an update is computed, not what it computes, so the live optimizer keeps its own.

@@ -199,7 +199,25 @@ def grad_norm(gradients: Sequence[Any], squares: Any = None) -> Any:
 
 @op(Kind.BUFFER, Cost.MEMORY, changes="master moments", gives="master", phase=UPDATE)
 def update(master: Any, gradient: Any, moments: Sequence[Any], norm: Any) -> Any:
-    """The optimizer's rule, applied in place to `master` and `moments`. Gives `master`."""
+    """The optimizer's rule, applied in place to `master` and `moments`. Gives `master`.
+
+    Muon's rule is in the three ops below, which come first. They leave this one only its cast.
+    """
+
+
+@op(Kind.BUFFER, Cost.SCATTER, changes="momenta", phase=UPDATE)
+def directions(wave: Any, gradients: Sequence[Any], momenta: Sequence[Any], norm: Any) -> Any:
+    """Advances the momenta of a `zfx.ir.waves.Wave`. Gives its directions, in a row for each owner in this replica."""
+
+
+@op(Kind.BUFFER, Cost.SCATTER, phase=UPDATE)
+def orthogonalize(wave: Any, parts: Any) -> Any:
+    """Takes a row from each shard, with its parts of the matrices that this rank owns, and gives one back for each."""
+
+
+@op(Kind.BUFFER, Cost.SCATTER, changes="masters", phase=UPDATE)
+def descend(wave: Any, parts: Any, masters: Sequence[Any], norm: Any) -> Any:
+    """Decays this rank's parts of the matrices, and moves them by `parts`, which has a row from each owner."""
 
 
 # Compute.
@@ -227,6 +245,7 @@ def either(usual: Any, general: Any, outputs: Sequence[int]) -> Any:
 
 ALL = set(SPECS)
 REDUCTIONS = (reduce_scatter, all_reduce)
+ON_WAVES = (directions, orthogonalize, descend)
 COLLECTIVES = ops_where(lambda spec: spec.kind is Kind.COLLECTIVE)
 TRANSFERS = ops_where(lambda spec: spec.kind is Kind.TRANSFER)
 ASYNCHRONOUS = (*COLLECTIVES, *TRANSFERS)

@@ -21,6 +21,8 @@ class StateSpec:
     dtype: torch.dtype | None = None
     """By default, the master's. With uint8 it is quantised: a code for each element, and a floor for each block."""
     is_signed: bool = True
+    orthogonalized: frozenset[str] = frozenset()
+    """Under Muon, the matrices of which it is the momentum."""
 
     @property
     def is_quantized(self) -> bool:

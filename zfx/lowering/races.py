@@ -27,6 +27,7 @@ WRITTEN_OPERANDS: dict[Any, tuple[int, ...]] = {
     ops.accumulate_locally: (1,),
     ops.rescale: (0,),
     ops.update: (0, 2),
+    **dict.fromkeys((ops.directions, ops.descend), (2,)),
 }
 ALL = (0, float("inf"))
 

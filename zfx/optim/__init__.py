@@ -7,9 +7,10 @@ import torch
 from zfx.ir.state import StateSpec
 from zfx.optim.adam import AdamFamily, EightBitAdam
 from zfx.optim.base import GraphOptimizer
+from zfx.optim.muon import ShardedMuon
 from zfx.runtime.kernels import SgdRule
 
-__all__ = ["SGD", "Adam", "AdamW", "AdamW8bit"]
+__all__ = ["SGD", "Adam", "AdamW", "AdamW8bit", "Muon"]
 
 
 class Adam(AdamFamily, torch.optim.Adam):
@@ -22,6 +23,10 @@ class AdamW(AdamFamily, torch.optim.AdamW):
 
 class AdamW8bit(EightBitAdam, torch.optim.AdamW):
     """`AdamW` with both moments in 8 bits. Its `state_dict` and its checkpoints are AdamW's."""
+
+
+class Muon(ShardedMuon, torch.optim.Muon):
+    """`torch.optim.Muon`, with sharded state. Each matrix is orthogonalised once, by one rank."""
 
 
 class SGD(GraphOptimizer, torch.optim.SGD):

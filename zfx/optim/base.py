@@ -18,7 +18,7 @@ from zfx.optim.rebind import follow_compile, outside_parameters
 from zfx.parameters.pickling import refuse_other_rows
 from zfx.parameters.sharded import Master
 from zfx.runtime.interrupts import Hold
-from zfx.runtime.kernels import AdamRule, SgdRule, Table, kernels_for
+from zfx.runtime.kernels import AdamRule, MuonRule, SgdRule, Table, kernels_for
 from zfx.runtime.memory.buffers import Buffer
 from zfx.runtime.optimizer_step import Members, Step
 
@@ -32,21 +32,23 @@ class GraphOptimizer(torch.optim.Optimizer):
             raise OptionError(f"max_grad_norm must be above 0, or None for no clipping, not {max_grad_norm!r}.")
         if kwargs.get("differentiable"):
             raise OptionError("zfx's optimizers update in place, outside autograd: leave out differentiable=True.")
-        kwargs |= {"fused": None, "foreach": None}  # The update is one fused kernel in any case.
+        # The update is one fused kernel in any case.
+        kwargs = {name: value for name, value in kwargs.items() if name not in ("fused", "foreach")}
         super().__init__(params, *args, **kwargs)
         self.max_grad_norm = max_grad_norm
         self.grad_norm: torch.Tensor | None = None
         """The global norm of the last step's gradients, before clipping. It stays on the device."""
         self._moments: dict[Engine, Moments] = {}
         follow_compile(self)
-        specs = self._state_specs()
-        for engine in self._sort_parameters()[0]:
-            engine.setting = engine.setting.but(optimizer_state=specs)
+        self._specs_by_group()  # refuses bad options
+        for engine, members in self._sort_parameters()[0].items():
+            engine.setting = engine.setting.but(optimizer_state=self._state_specs(members))
 
-    def rule(self, group: dict[str, Any]) -> AdamRule | SgdRule:
+    def rule(self, group: dict[str, Any]) -> AdamRule | SgdRule | MuonRule:
         raise NotImplementedError
 
-    def _state_specs(self) -> tuple[StateSpec, ...]:
+    def _state_specs(self, members: list[tuple[int, Any]]) -> tuple[StateSpec, ...]:
+        """For the graph of the model that has these parameters."""
         return max(self._specs_by_group(), key=len)
 
     def _specs_by_group(self) -> list[tuple[StateSpec, ...]]:
@@ -149,10 +151,10 @@ class GraphOptimizer(torch.optim.Optimizer):
             moments, rates = self._moments_of(engine), _rates(self.param_groups, engine.device)
             counters = (moments.steps, moments.takes_part, moments.first_slots)
             total = torch.stack(others).sum() if others else None
-            state = (self._state_specs(), moments.stores)
+            state = (self._state_specs(compiled[engine]), moments.stores)
             step = Step(engine.store, members(engine), rules, rates, *counters, *state, limit, total)
             try:
-                return step, engine.update_program(self._state_specs()).begin_update(step)
+                return step, engine.update_program(step.state).begin_update(step)
             except BaseException as error:
                 engine.world.sync.give_up(error)
                 raise
@@ -183,6 +185,7 @@ class GraphOptimizer(torch.optim.Optimizer):
     def _update_plain(self, parameter: torch.Tensor, group: dict[str, Any], control: torch.Tensor) -> None:
         """A parameter of no compiled model goes through the same kernel, on its own."""
         rule, state, device = self.rule(group), self.state[parameter], parameter.device
+        assert not isinstance(rule, MuonRule)
         rule = AdamRule(**vars(rule)) if isinstance(rule, AdamRule) else rule  # Its moments stay exact.
         master = parameter.detach().to(torch.promote_types(parameter.dtype, torch.float32)).contiguous()
         names = self.moment_names[: rule.moment_count]

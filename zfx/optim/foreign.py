@@ -16,7 +16,8 @@ from zfx import torch_private
 from zfx.engine.compiled_model import Engine, engine_of
 from zfx.errors import ZfxError
 from zfx.optim.base import GraphOptimizer
-from zfx.optim.rebind import follow_compile, follow_load, is_elementwise, outside_parameters
+from zfx.optim.kinds import is_elementwise, steps_by_parameter
+from zfx.optim.rebind import follow_compile, follow_load, outside_parameters
 from zfx.parameters.full_tensor import gather_whole
 from zfx.parameters.sharded import Master, distribute_like
 from zfx.runtime.interrupts import Hold
@@ -63,7 +64,7 @@ def _before_step(optimizer: torch.optim.Optimizer, args: tuple, kwargs: dict[str
         _UNDER_WAY[optimizer] = contextlib.ExitStack()
         _UNDER_WAY[optimizer].enter_context(_hold_signals())
         return None
-    closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+    closure, loss = kwargs.get("closure", args[1] if len(args) > 1 else None), None
     if callable(closure):
         # Its gradients are needed now, before the step begins.
         with torch.enable_grad():
@@ -71,9 +72,16 @@ def _before_step(optimizer: torch.optim.Optimizer, args: tuple, kwargs: dict[str
         args, kwargs = (args[0], lambda: loss), {name: item for name, item in kwargs.items() if name != "closure"}
     with contextlib.ExitStack() as stack:
         stack.enter_context(_hold_signals())
-        _prepare(optimizer, masters, stack)
-        _UNDER_WAY[optimizer] = stack.pop_all()
-    return args, kwargs
+        by_parameter = _prepare(optimizer, masters, stack)
+        under_way = _UNDER_WAY[optimizer] = stack.pop_all()
+
+    def step_each() -> Any:
+        """As the closure it comes after the user's hooks, and it leaves nothing for the step that calls it."""
+        _step_by_parameter(optimizer, by_parameter)
+        under_way.enter_context(_gradients_replaced(dict.fromkeys(by_parameter)))
+        return loss
+
+    return ((args[0], step_each), {}) if by_parameter else (args, kwargs)
 
 
 @torch_private.without_dynamo
@@ -82,7 +90,8 @@ def _after_step(optimizer: torch.optim.Optimizer, *call: Any) -> None:
         _UNDER_WAY.pop(optimizer).close()
 
 
-def _prepare(optimizer: torch.optim.Optimizer, masters: list[Any], stack: contextlib.ExitStack) -> None:
+def _prepare(optimizer: torch.optim.Optimizer, masters: list[Any], stack: contextlib.ExitStack) -> list[Any]:
+    """Gives the parameters that are to step one at a time."""
     engines = list(dict.fromkeys(engine_of(master) for master in masters))
     for engine in engines:
         engine.prepare_step()
@@ -92,7 +101,7 @@ def _prepare(optimizer: torch.optim.Optimizer, masters: list[Any], stack: contex
     trained = [master for master in masters if master.grad is not None]
     if any(overflows):
         stack.enter_context(_gradients_replaced(dict.fromkeys(trained)))
-        return
+        return []
     for engine in engines:
         stack.enter_context(engine.ties.stepping())
         names = (engine.weights.names[id(master)] for master in trained if engine_of(master) is engine)
@@ -104,11 +113,27 @@ def _prepare(optimizer: torch.optim.Optimizer, masters: list[Any], stack: contex
         stack.callback(_count_moments, optimizer, engine, trained)
     # Whole weights are derived after the step, so its ops needn't keep them up to date.
     torch.autograd.graph.increment_version(trained)
-    if not is_elementwise(optimizer) and any(isinstance(master, DTensor) for master in masters):
+    if any(isinstance(master, DTensor) for master in masters) and not is_elementwise(optimizer):
+        if steps_by_parameter(optimizer):
+            return trained
         stack.enter_context(_on_whole_tensors(optimizer, trained))
     else:
         wider = {master: master.grad.to(master.dtype) for master in trained if master.grad.dtype != master.dtype}
         stack.enter_context(_gradients_replaced(wider))
+    return []
+
+
+@torch.no_grad()
+def _step_by_parameter(optimizer: torch.optim.Optimizer, masters: list[Any]) -> None:
+    groups, chosen = optimizer.param_groups, set(map(id, masters))
+    try:
+        for group in groups:
+            for master in (master for master in group["params"] if id(master) in chosen):
+                optimizer.param_groups = [group | {"params": [master]}]
+                with _on_whole_tensors(optimizer, [master]):
+                    torch_private.bare_step(optimizer)(optimizer)
+    finally:
+        optimizer.param_groups = groups
 
 
 def _count_moments(optimizer: torch.optim.Optimizer, engine: Engine, masters: list[Any]) -> None:
@@ -144,7 +169,7 @@ def _gradients_replaced(replacements: dict[Any, torch.Tensor | None]) -> Iterato
 
 @contextlib.contextmanager
 def _on_whole_tensors(optimizer: torch.optim.Optimizer, masters: list[Any]) -> Iterator[None]:
-    """Muon, Adafactor and unknown optimizers may need whole matrices, so every rank takes the whole step."""
+    """Every rank takes the whole step for these."""
     wholes = {}
     for master in masters:
         whole = wholes[master] = torch.nn.Parameter(gather_whole(master, engine_of(master).world))

@@ -6,6 +6,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from zfx.errors import ZfxError
+from zfx.optim.kinds import is_elementwise
 from zfx.parameters.parts import is_flat
 from zfx.parameters.pickling import is_unpickled, refuse_other_rows
 from zfx.parameters.references import Reference, master_of
@@ -30,7 +31,7 @@ def follow_compile(optimizer: torch.optim.Optimizer) -> None:
                 continue
             master = group["params"][position] = master_of(original)
             if original in optimizer.state:
-                state = optimizer.state.pop(original)
+                state = optimizer.state[master] = optimizer.state.pop(original)
                 optimizer.state[master] = {key: _like_master(key, state[key], master, optimizer) for key in state}
 
 
@@ -56,16 +57,5 @@ def _like_master(key: str, value: Any, master: torch.Tensor, optimizer: torch.op
     if not isinstance(value, torch.Tensor) or key in COUNTERS or (master.dim() and not value.dim()):
         return value
     value = value.to(master.dtype)
-    is_sharded = value.shape == master.shape and is_elementwise(optimizer)
+    is_sharded = isinstance(master, DTensor) and value.shape == master.shape and is_elementwise(optimizer)
     return distribute_like(value, master).clone() if is_sharded else value.to(master.device)
-
-
-ELEMENTWISE = tuple(
-    getattr(torch.optim, name)
-    for name in "SGD Adam AdamW Adamax NAdam RAdam RMSprop Rprop Adagrad Adadelta ASGD".split()  # noqa: SIM905
-)
-
-
-def is_elementwise(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether updating each rank's rows on their own is known to give the right result."""
-    return isinstance(optimizer, ELEMENTWISE)

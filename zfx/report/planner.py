@@ -28,6 +28,7 @@ MOMENTS = {
     "adamw8bit": ADAM_8BIT_STATE,
     "adam": adam_state(),
     "amsgrad": adam_state(3),
+    "muon": (StateSpec("momentum_buffer"),),
     "sgd": (),
     "sgd-momentum": (StateSpec("momentum_buffer"),),
 }
@@ -52,8 +53,8 @@ def plan(
 
     It needs no process group, device or weights, and leaves the model as it was. `inputs` are one rank's: a tuple, or
     a dict of keywords. `device` names a hardware profile or its file. With `accumulating`, the step is a micro-batch
-    that finds the gradients of an earlier one. `optimizer` is "adamw", "adamw8bit", "adam", "amsgrad", "sgd" or
-    "sgd-momentum".
+    that finds the gradients of an earlier one. `optimizer` is "adamw", "adamw8bit", "adam", "amsgrad", "sgd",
+    "sgd-momentum" or "muon", which leaves embeddings, heads and all but matrices to AdamW.
     """
     options = Options.from_keywords(**compile_options | {"mesh": axis_sizes(compile_options.get("mesh"))})
     return Report(Planner(model, inputs, options, world_size, device, optimizer).step(options.stage, accumulating))
@@ -82,6 +83,8 @@ class Planner:
         self.name, self.options, self.world_size = type(model).__name__, options, world_size
         self.cost = cost_model(device, world_size)
         self.parameters = _parameters(model, options)
+        if optimizer.lower() == "muon":
+            self.moments = (replace(self.moments[0], orthogonalized=_hidden_matrices(model, self.parameters)),)
         setting = self.setting(options)
         passes_for(setting)
 
@@ -118,6 +121,13 @@ def _call(inputs: Any) -> tuple[tuple, dict[str, Any]]:
     if isinstance(inputs, torch.Tensor):
         return (inputs,), {}
     raise OptionError(f"inputs must be a tuple of arguments or a dict of keywords, not a {type(inputs).__name__}.")
+
+
+def _hidden_matrices(model: torch.nn.Module, parameters: list[Parameter]) -> frozenset[str]:
+    """A head has the shape of an embedding."""
+    embeddings = (module for module in model.modules() if isinstance(module, torch.nn.Embedding))
+    tables = {(module.num_embeddings, module.embedding_dim) for module in embeddings}
+    return frozenset(p.name for p in parameters if p.trainable and len(p.shape) == 2 and p.shape not in tables)
 
 
 def _parameters(model: torch.nn.Module, options: Options) -> list[Parameter]:

@@ -29,6 +29,7 @@ OPTIMIZER_NAMES = {
     "adamw8bit": "AdamW8bit",
     "adam": "Adam",
     "amsgrad": "AMSGrad",
+    "muon": "Muon",
     "sgd": "SGD",
     "sgd-momentum": "SGD with momentum",
 }

@@ -6,12 +6,12 @@ import torch
 
 from zfx import torch_private
 from zfx.errors import OptionError
-from zfx.optim import SGD, Adam, AdamW, AdamW8bit
+from zfx.optim import SGD, Adam, AdamW, AdamW8bit, Muon
 from zfx.optim.base import GraphOptimizer
 from zfx.optim.rebind import follow_compile
 from zfx.parameters.parts import is_sharded
 
-_TWINS = {torch.optim.AdamW: AdamW, torch.optim.Adam: Adam, torch.optim.SGD: SGD}
+_TWINS = {torch.optim.AdamW: AdamW, torch.optim.Adam: Adam, torch.optim.SGD: SGD, torch.optim.Muon: Muon}
 
 
 def move_into_graph(optimizer: Any) -> None:

@@ -15,6 +15,7 @@ from zfx.ir.setting import Setting
 from zfx.ir.state import MODEL_STATE
 from zfx.ir.values import Form, Role, Tier, Value
 from zfx.ir.verify.rules import Rule, VerificationError
+from zfx.ir.waves import DIRECTION_DTYPE, Wave
 
 TOWARDS_DEVICE = {(Tier.NVME, Tier.CPU), (Tier.CPU, Tier.DEVICE)}
 
@@ -73,6 +74,18 @@ def _fits_body(node: Node, placeholders: list[Node], inputs: tuple[Node, ...], c
 def _in_memory(node: Node, value: Value) -> None:
     if value.tier is Tier.NVME:
         raise mismatch(node, "works on disk, where there is only state to transfer")
+
+
+def _covers_wave(node: Node, wave: Wave, buffers: list[Node], *roles: Role) -> None:
+    constant(node, wave, Wave)
+    given = {value.bucket for value in (_buffer(node, each) for each in buffers) if value.role in roles}
+    if given != {matrix.bucket for matrix in wave.matrices}:
+        raise mismatch(node, f"needs the {roles[0]} of each bucket in its wave")
+
+
+def _has_rows(node: Node, wave: Wave, parts: Node, count: int) -> None:
+    if tensor(node, parts) != (expected := Value((count, wave.width), DIRECTION_DTYPE)):
+        raise mismatch(node, f"needs {expected}, not {value_of(parts)}")
 
 
 class Signatures:
@@ -316,6 +329,19 @@ class Signatures:
     def _is_summed_gradient(self, node: Node, gradient: Node, **expected: Any) -> None:
         form = Form.SHARD if Property.SHARDED_OPTIMIZER in self.given else _buffer(node, gradient).form
         _buffer(node, gradient, role=Role.GRADIENT, form=form, **expected)
+
+    def directions(self, node: Node, wave: Wave, gradients: list[Node], momenta: list[Node], norm: Node) -> None:
+        _covers_wave(node, wave, gradients, Role.GRADIENT)
+        _covers_wave(node, wave, momenta, Role.MOMENT)
+        _gives(node, Value((self.setting.layout.ways, wave.width), DIRECTION_DTYPE))
+
+    def orthogonalize(self, node: Node, wave: Wave, parts: Node) -> None:
+        _has_rows(node, wave, parts, self.setting.layout.ways)
+        _gives(node, value_of(parts))
+
+    def descend(self, node: Node, wave: Wave, parts: Node, masters: list[Node], norm: Node) -> None:
+        _has_rows(node, wave, parts, self.setting.layout.world_size)
+        _covers_wave(node, wave, masters, Role.MASTER, Role.WEIGHT)
 
     def update(self, node: Node, master: Node, gradient: Node, moments: list[Node], norm: Node) -> None:
         if getattr(norm, "target", None) is not ops.grad_norm:

@@ -80,8 +80,12 @@ def account(
         state[STATE_KINDS[value.role], value.tier] += value.nbytes
     for (name, index), value in types.items():
         for spec in (spec for spec in setting.optimizer_state if spec.name == name):
-            floors = spec.floor_count(value.numel, len(setting.layout.buckets[index].slots)) * FLOOR_DTYPE.itemsize
+            slots = setting.layout.buckets[index].slots
+            floors = spec.floor_count(value.numel, len(slots)) * FLOOR_DTYPE.itemsize
             state[Kind.OPTIMIZER, Tier.CPU if value.tier is Tier.NVME else value.tier] += floors
+            if spec.orthogonalized:  # What Muon leaves out is taken to have AdamW, and so one more moment.
+                others = sum(slot.chunk for slot in slots if slot.name not in spec.orthogonalized)
+                state[Kind.OPTIMIZER, value.tier] += others * value.dtype.itemsize
     buffers = {tier: max(schedule.arena_bytes.get(tier, 0) for schedule in schedules) for tier in Tier}
     buffers[Tier.DEVICE] += _scratch_bytes(instructions, setting)
     activations, lifetimes = _activations(graph, schedules, instructions, aliases)
@@ -201,6 +205,8 @@ def _activations(
             create(node, start_of_backward, end_of_backward)
         elif node.target is not ops.deferred:
             create(node, position, position)
+        if node.target is ops.orthogonalize:
+            sizes[node, 0] += operands(node)[0].scratch_bytes
         if node.target is ops.loop:
             tile = (node, TILE_BLOCK)
             sizes[tile], births[tile], deaths[tile] = _tile_bytes(one_tile(node)[0]), position, position

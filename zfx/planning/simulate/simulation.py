@@ -8,7 +8,7 @@ from torch.fx import Graph
 
 from zfx.ir import ops
 from zfx.ir.effects import Aliases
-from zfx.ir.graph import is_tensor_collective, op_name, value_of
+from zfx.ir.graph import op_name, value_of
 from zfx.ir.setting import Setting
 from zfx.ir.values import Phase, Tier
 from zfx.lowering.schedule import Action, Schedule, schedule
@@ -84,7 +84,7 @@ def _traffic(
             node = instruction.node
             if node is None or node.target not in ops.ASYNCHRONOUS or instruction.action is not Action.RUN:
                 continue
-            if is_tensor_collective(node) and phase.phase is Phase.UPDATE:  # the two numbers of the norm
+            if node.target is ops.all_reduce and phase.phase is Phase.UPDATE:  # the two numbers of the norm
                 continue
             if node.target in ops.COLLECTIVES:
                 _count(collectives, op_name(node), bytes_moved(node, setting))

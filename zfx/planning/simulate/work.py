@@ -33,6 +33,8 @@ def seconds_of(node: Node, setting: Setting) -> float:
         return compute_seconds(node, cost)
     if spec.cost is Cost.FREE or (node.target is ops.pack and node.args[0] and fused_pack(operands(node)[0]) is node):
         return 0.0
+    if node.target in ops.ON_WAVES:
+        return _wave_seconds(node, setting)
     if spec.kind is Kind.COLLECTIVE:
         return _collective_seconds(node, setting)
     if spec.kind is Kind.TRANSFER:
@@ -43,6 +45,19 @@ def seconds_of(node: Node, setting: Setting) -> float:
     return cost.launch_seconds + _touched(node, spec) / (
         cost.host_memory_bandwidth if on_host else cost.memory_bandwidth
     )
+
+
+def _wave_seconds(node: Node, setting: Setting) -> float:
+    cost, wave = setting.cost, operands(node)[0]
+    if node.target is ops.orthogonalize:
+        return cost.launch_seconds + wave.flops / cost.flops_16bit
+    seconds = 0.0
+    for matrix in wave.matrices:  # Each takes about four launches, and reads and writes its part twice.
+        speeds = (cost.memory_bandwidth, cost.host_memory_bandwidth, cost.disk_bandwidth)
+        bandwidth = dict(zip(Tier, speeds, strict=True))[setting.optimizer_tier(matrix.bucket)]
+        itemsize = setting.layout.buckets[matrix.bucket].master_dtype.itemsize
+        seconds += 4 * (cost.launch_seconds + matrix.slot.chunk * itemsize / bandwidth)
+    return seconds
 
 
 def _collective_seconds(node: Node, setting: Setting) -> float:

@@ -1,0 +1,115 @@
+import functools
+import weakref
+from unittest import mock
+
+import pytest
+import torch
+
+import zfx
+from tests.training import seeded
+from tests.zfx.optim.common import Shapes, compiled, take_steps, weights_of
+from zfx.optim import foreign
+from zfx.optim.kinds import is_elementwise
+
+
+class Lion(torch.optim.Optimizer):
+    """`twist(update, group)` stands for what other optimizers add."""
+
+    def __init__(self, params, twist=lambda update, group: update):
+        super().__init__(params, {"lr": 0.01, "step": 0})
+        self.twist, self.calls = twist, [0]
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        self.calls[0] += 1
+        for group in self.param_groups:
+            group["step"] += 1
+            for p in (p for p in group["params"] if p.grad is not None):
+                mean = self.state[p].setdefault("exp_avg", torch.zeros_like(p))
+                update = self.twist(mean.lerp(p.grad, 0.1).sign_(), group)
+                p.data.mul_(1 - 0.01 * p.ndim).add_(update, alpha=-group["lr"] / group["step"])
+                mean.mul_(0.99).add_(p.grad, alpha=0.01)
+
+
+def normalized(update, group):
+    return update / update.norm()
+
+
+def centered_later(update, group):
+    return update - update.mean(0) if group["step"] > 2 and update.ndim == 2 else update
+
+
+def adafactor_of_transformers(parameters):
+    return pytest.importorskip("transformers").Adafactor(parameters)
+
+
+def muon(parameters):
+    return torch.optim.Muon([p for p in parameters if p.ndim == 2], lr=0.02)
+
+
+def train(make, load=None, save=None, steps=range(4), **options):
+    """Gives the most whole tensors that were alive, and the share of the optimizer's state that this rank holds."""
+    reference, model, alive, most = seeded(Shapes), compiled(**options), weakref.WeakValueDictionary(), [0]
+    optimizer = make(model.parameters())
+    gather = foreign.gather_whole
+
+    def counted(*args):
+        whole = gather(*args)
+        alive[id(whole)] = whole.untyped_storage()
+        most[0] = max(most[0], len(alive))
+        return whole
+
+    if load:
+        zfx.load(load, model, optimizer)
+    with mock.patch.object(foreign, "gather_whole", counted):
+        take_steps(model, [optimizer], steps, lambda: optimizer.register_step_pre_hook(has_gradients))
+    if save:
+        zfx.save(save, model, optimizer)
+    take_steps(reference, [make(reference.parameters())], range(steps.stop))
+    torch.testing.assert_close(weights_of(model), dict(reference.state_dict()), rtol=1e-5, atol=1e-6)
+    assert getattr(optimizer, "calls", [len(steps)]) == [len(steps)]
+    state = [value for entry in optimizer.state.values() for value in entry.values() if torch.is_tensor(value)]
+    return most[0], sum(getattr(t, "to_local", t.detach)().numel() for t in state) / sum(t.numel() for t in state)
+
+
+def has_gradients(optimizer, *call):
+    assert optimizer.param_groups[0]["params"][0].grad is not None
+
+
+def train_each():
+    for make in (Lion, functools.partial(Lion, twist=centered_later)):
+        most, share = train(make, stage=3, precision="bf16", grad_dtype="bf16")
+        assert most == 0 and share < 0.52
+    for make in (muon, torch.optim.Adafactor, adafactor_of_transformers):
+        assert train(make, stage=2, offload_optimizer="cpu")[0] <= 2
+    assert train(functools.partial(Lion, twist=normalized), stage=1)[1] == 1
+
+
+def test_each_kind_sees_as_little_as_it_needs_and_gives_the_plain_result(ranks):
+    ranks(2).run(train_each)
+
+
+def test_an_elementwise_optimizers_checkpoint_loads_into_shards(ranks, tmp_path):
+    ranks(2).run(train, Lion, None, tmp_path, range(2), stage=1)
+    for _, share in ranks(4).run(train, Lion, tmp_path, None, range(2, 4), stage=3, mesh={"replicate": 2, "shard": 2}):
+        assert share < 0.52
+
+
+def test_only_what_is_seen_to_be_elementwise_counts_as_such():
+    model = seeded(Shapes)
+    twists = [
+        normalized,
+        lambda update, _: update + torch.randn_like(update),
+        lambda update, _: update + torch.zeros(update.shape, device=update.device),
+        lambda update, _: update.flatten().view_as(update),
+        lambda update, _: update * update.max().item(),
+    ]
+    state = torch.get_rng_state()
+    assert not any(is_elementwise(Lion(model.parameters(), twist)) for twist in twists)
+    assert torch.equal(state, torch.get_rng_state())
+    holder, idle, scheduled = (Lion(model.parameters()) for _ in range(3))
+    holder.model = model
+    torch.optim.lr_scheduler.StepLR(scheduled, 1)
+    assert not is_elementwise(holder) and is_elementwise(scheduled)
+    with mock.patch.object(Lion, "step", lambda _: None):
+        assert not is_elementwise(idle)
