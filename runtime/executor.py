@@ -21,6 +21,7 @@ from zfx.lowering.codegen import Watcher, generate
 from zfx.lowering.schedule import Action, Instruction, Schedule, schedule
 from zfx.runtime.comm.rank_sync import digest
 from zfx.runtime.comm.requests import Kind, Request, slots_digest
+from zfx.runtime.device.background import finish_updates, leave_running
 from zfx.runtime.device.cpu_ops import CPU_OPS
 from zfx.runtime.fusion import run_segment
 from zfx.runtime.kernels.rows import add_rows
@@ -90,6 +91,8 @@ class Program:
         """Gives the phase's results. `last` says that the call needs no collective after these."""
         store, self._sizes = self.store, sizes or {}
         with store.guarded():
+            if self.phase is Phase.BACKWARD:
+                finish_updates()
             store.sync.announce([self._request(node)[0] for node in self._turns_taken], doing, last)
             with self._failing_safely():
                 return self._call(values, lent, tangents)
@@ -109,14 +112,17 @@ class Program:
         store, self._step = self.store, step
         rest = self._function()([], {}, {})
 
-        def advance() -> None:
+        def advance() -> Any:
             with store.guarded(), self._running():
-                next(rest, None)
+                return next(rest, None)
 
         def finish() -> None:
             try:
                 with store.updating():
-                    advance()
+                    if (events := advance()) is not None:
+                        leave_running(store, store.device, events)
+                        if not step.may_run_on:
+                            finish_updates()
                 for bucket, groups in step.members.items():
                     store.states[bucket].note_change(itertools.chain(*groups.values()))
             except BaseException as error:
@@ -189,7 +195,7 @@ class Program:
         return buffers
 
     def _take_memory(self) -> None:
-        arena = self.store.arena
+        arena = self.store.update_arena if self.schedule.runs_on else self.store.arena
         self._buffers = self._place({tier: arena.block(tier, size) for tier, size in self.schedule.arena_bytes.items()})
         arena.tenants.add(self)
 

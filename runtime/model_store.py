@@ -25,7 +25,8 @@ class ModelStore(Generic[State, Gradient]):
         self.id = self.sync.new_model()
         self.channels = {key: Channel(group, world, key[0]) for key, group in world.groups(mesh).items()}
         """By stream and mesh axes."""
-        self.arena = Arena(self.device)
+        self.arena, self.update_arena = Arena(self.device), Arena(self.device)
+        """The second is for an update that runs on."""
         self.states: list[State] = []
         self.scaler: LossScaler | None = None
         self.fault: BaseException | None = None
@@ -36,6 +37,7 @@ class ModelStore(Generic[State, Gradient]):
     def set_states(self, states: list[State]) -> None:
         self.states = states
         self.arena.release(*Tier)
+        self.update_arena.release(*Tier)
 
     def gradient(self, bucket: int) -> Gradient:
         gradient = self.states[bucket].gradient
@@ -51,6 +53,11 @@ class ModelStore(Generic[State, Gradient]):
             self.device.streams[stream].wait(state.ready)
             if stream is StreamName.COMPUTE:
                 state.ready = None
+
+    def note_finished(self) -> None:
+        """Of an update that ran on, only gathers may be left."""
+        for state in (state for state in self.states if not state.is_shared):
+            state.ready = None
 
     def check_health(self) -> None:
         if self.fault is not None:

@@ -60,7 +60,14 @@ class Operations:
             return lambda exchange: self.communicate(exchange.run)
         if self.node.target in ops.TRANSFERS and bucket_of(self.node) is None:
             return lambda move: self.stream.submit(move.run)
-        return getattr(self, op_name(self.node))(*self.node.args)
+        issue = getattr(self, op_name(self.node))(*self.node.args)
+        return issue if self.carries is None else functools.partial(self._carrying, issue)
+
+    def _carrying(self, issue: Issue) -> None:
+        """What writes new weights outlasts its step, and the model may be dropped meanwhile."""
+        issue()
+        self.stream.submit(functools.partial(self.store.device.hold, self.state.weight.tensor))
+        self.state.ready = self.stream.record()
 
     def begin_exchange(self, tensor: torch.Tensor) -> Exchange | Move:
         if self.node.target in ops.TRANSFERS:
@@ -82,13 +89,7 @@ class Operations:
 
     def all_gather(self, shard: Node, target: Node) -> Issue:
         own, whole = self.operand(shard), self.operand(target)
-
-        def issue() -> None:
-            self.communicate(self.collectives.all_gather, own(), whole(), self.tables)
-            if self.carries is not None:
-                self.state.ready = self.stream.record()
-
-        return issue
+        return lambda: self.communicate(self.collectives.all_gather, own(), whole(), self.tables)
 
     # Gradients.
 

@@ -63,6 +63,8 @@ class Step(Measurement):
     max_norm: float | None
     other_squares: torch.Tensor | None
     """The squared norm of the optimizer's gradients outside this model."""
+    may_run_on: bool = False
+    """Whether every tensor through which the user can reach offloaded state knows to wait."""
     norm: torch.Tensor | None = None
     _scalars: dict[torch.device, Scalars] = field(default_factory=dict)
 
@@ -81,7 +83,8 @@ class Step(Measurement):
             control[2] = overflowed
             self.steps += self.takes_part * ~overflowed
             self.store.scaler.adjust(overflowed)
-        self._scalars = {control.device: Scalars(control, self.rates, self.steps)}
+        steps = self.steps.clone() if self.steps.is_cpu else self.steps  # A thread may read them after the step.
+        self._scalars = {control.device: Scalars(control, self.rates, steps)}
 
     @property
     def control(self) -> torch.Tensor:

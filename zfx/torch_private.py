@@ -111,6 +111,13 @@ def shares_storage(tensor: torch.Tensor) -> bool:
     return torch._C._storage_Use_Count(storage._cdata) > 2 or tensor._use_count() > 1  # type: ignore[attr-defined]
 
 
+def has_other_views(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether any tensor but these, which share one storage, and their base shares it too."""
+    known = {each._cdata for tensor in tensors for each in (tensor, tensor._base) if each is not None}
+    storage = tensors[0].untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) > len(known) + 1  # type: ignore[attr-defined]
+
+
 def is_batched(tensor: torch.Tensor) -> bool:
     """Whether it stands for several, under vmap or `is_grads_batched`."""
     return torch._C._functorch.is_legacy_batchedtensor(tensor) or torch._C._functorch.is_batchedtensor(tensor)

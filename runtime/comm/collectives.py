@@ -80,8 +80,6 @@ class Channel:
         bucket, tensor = tables.bucket, whole.tensor
         if shard.tensor is not tensor:
             self.kernels.combine(tables.table(tables.everything, shard.base, whole.base), shard.tensor, tensor)
-        else:  # The gather of updated weights outlasts its step, and the model may be dropped meanwhile.
-            self.device.hold(tensor)
         if bucket.ways == 1:
             return
         if is_packed(bucket, self.native):

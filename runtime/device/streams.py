@@ -17,9 +17,11 @@ import torch
 from zfx import torch_private
 from zfx.ir.values import StreamName
 from zfx.runtime import interrupts
+from zfx.runtime.device.background import abandon_updates, finish_updates
 from zfx.runtime.device.huge_pages import empty_on_host
 
 Work = Callable[[], object]
+ON_THREADS = (StreamName.HOST, StreamName.READ, StreamName.UPDATE_READ, StreamName.WRITE)
 
 
 class Event(Protocol):
@@ -218,7 +220,7 @@ class Device:
         device = self.torch_device
         if device.type == "cuda" and name in (StreamName.TO_DEVICE, StreamName.TO_HOST):
             return CopyStream(torch.cuda.Stream(device, priority=-1), name, self.failure)
-        if device.type == "cuda" and name not in (StreamName.HOST, StreamName.READ, StreamName.WRITE):
+        if device.type == "cuda" and name not in ON_THREADS:
             # Communication kernels are short, and hold up other ranks while they queue.
             own = None if name is StreamName.COMPUTE else torch.cuda.Stream(device, priority=-1)
             return CudaStream(device, own, self.failure)
@@ -240,6 +242,7 @@ class Device:
 
     def join(self) -> None:
         """Makes compute follow all work on the other streams."""
+        finish_updates()
         for stream in self.streams.values():
             if stream is not self.compute:
                 self.compute.wait(stream.record())
@@ -255,4 +258,6 @@ class Device:
         for stream in self.streams.values():
             with contextlib.suppress(Exception):
                 self.compute.wait(stream.record())
+        if self.failure.error is not None:
+            abandon_updates(self, self.failure.error)
         self.failure.error = None

@@ -23,7 +23,7 @@ def new_block(device: Device, tier: Tier, nbytes: int) -> torch.Tensor:
 
 
 class Arena:
-    """All of a model's programs share one block for each tier, since phases never overlap."""
+    """All of a model's programs share one block for each tier, since their phases never overlap."""
 
     def __init__(self, device: Device) -> None:
         self.device = device

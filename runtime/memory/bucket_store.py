@@ -8,6 +8,7 @@ from zfx import torch_private
 from zfx.ir.cost import SMALLEST_KEPT_GRADIENT
 from zfx.ir.layout import Bucket
 from zfx.ir.values import Form, Role, Span, Tier, Value
+from zfx.runtime.device.background import finish_updates
 from zfx.runtime.device.streams import Device, Event
 from zfx.runtime.memory.buffers import Buffer, Tables
 from zfx.runtime.memory.disk import DiskFolder
@@ -44,7 +45,7 @@ class BucketStore:
         self.is_shared = self.keeps_weights_whole and bucket.ways > 1
         """Whether the working weights hold rows that other ranks update."""
         self.ready: Event | None = None
-        """The gather that fills the whole weights, if it may still run."""
+        """The gather or the update that fills the weights, if it may still run."""
         self.generation = 0
         """Counts changes of the weights, which must not happen between a forward and its backward."""
         self.stepped: dict[int, int] = {}
@@ -90,6 +91,7 @@ class GradientStore:
         """Whether reductions may still be writing it."""
 
     def _allocate(self) -> Buffer:
+        finish_updates()  # They read the last step's gradients.
         if self.buffer is None:
             bucket, part = self.state.bucket, self.state.tables.part
             # Someone may still hold an earlier `.grad`.

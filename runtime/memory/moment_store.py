@@ -6,6 +6,7 @@ import torch
 
 from zfx.ir.state import FLOOR_DTYPE, MOMENT_BLOCK, StateSpec
 from zfx.ir.values import Span, Tier
+from zfx.runtime.device.background import finish_updates
 from zfx.runtime.kernels import Table, codes
 from zfx.runtime.memory.bucket_store import BucketStore
 from zfx.runtime.memory.buffers import Buffer
@@ -22,6 +23,7 @@ class MomentStore:
         self.floors: dict[str, torch.Tensor] = {}
         """Of quantised state. They stay where the update runs, so those of a file are in host memory."""
         self._type = home.moment_type(home.bucket.master_dtype)
+        self.is_offloaded = self._type.tier is not Tier.DEVICE
         self._tables: dict[Hashable, Table] = {}
         self._shifts: dict[int, int] = {}
         unit, end = home.bucket.shard_numel if self._type.tier is Tier.NVME else MOMENT_BLOCK, 0
@@ -46,6 +48,7 @@ class MomentStore:
 
     def rows(self, spec: StateSpec, index: int) -> torch.Tensor:
         """This rank's part of one parameter's state."""
+        finish_updates()
         slot, part, start = self.home.bucket.slots[index], self.home.tables.part, self.start(index)
         return self.buffer(spec).tensor[start : start + slot.length(part)].view(slot.shard_shape(part))
 

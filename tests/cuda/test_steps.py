@@ -128,6 +128,21 @@ def test_muon_is_ordered_and_waits_for_nothing_more(options):
     assert options in OFFLOADED or len(log.of("sync")) <= 2 * len(plain_step().of("sync"))
 
 
+@pytest.mark.parametrize(("size", "stage"), [(1, 2), (4, 3)])
+def test_a_step_returns_before_the_host_has_updated_anything(size, stage):
+    with rank_0_of(size):
+        job, gate, opened = training(llama(1), stage=stage, offload_optimizer="cpu"), threading.Event(), []
+        job.warm_up(text())
+        with logged(operands=True) as log:
+            job.loss(job.model, text()).backward()
+            Engine.of(job.model).world.device.streams[StreamName.HOST].submit(lambda: opened.append(gate.wait(20)))
+            job.optimizer.step()
+            job.optimizer.zero_grad()
+            gate.set()
+            job.loss(job.model, text()).backward()
+    assert opened == [True] and races(log) == []
+
+
 def test_a_step_without_its_events_has_races():
     with rank_0_of(4), mock.patch.object(CudaStream, "wait"):
         assert races(steady_step(training(llama(), stage=3), text(), operands=True))

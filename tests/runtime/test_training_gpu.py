@@ -14,6 +14,7 @@ from tests.runtime.test_streams import MODES, SMALL, Branching
 from tests.training import Awkward, batch_for, opaque_regions, own_loss, parity, seeded, tokens
 from tests.zfx.optim.test_adamw8bit import follow_rounded_adamw
 from tests.zfx.optim.test_muon import follow_torch
+from tests.zfx.optim.test_overlap import same_weights_as_when_each_update_is_awaited
 from tests.zfx.test_quantized_traffic import ACCUMULATING, trains_within_the_rounding
 from zfx.runtime import kernels
 
@@ -182,3 +183,8 @@ def test_8_bit_moments_follow_a_rounded_adamw(gpus, mode):
 
 def test_muon_follows_torchs(gpus):
     gpus.run(follow_torch, *MODES.values(), tolerance=2e-3)  # The reference sums its bf16 matmuls in the CPU's order.
+
+
+@pytest.mark.parametrize("mode", ["2, cpu", "3, nvme"])
+def test_an_update_behind_the_next_forward(gpus, tmp_path, mode):
+    gpus.run(same_weights_as_when_each_update_is_awaited, offload_dir=tmp_path, precision="bf16", **MODES[mode])

@@ -15,6 +15,7 @@ from tests.ranks import CONTEXT, fresh_ranks
 from tests.training import batch_for, rank_and_size, seeded
 from tests.zfx.test_offload import IN_PIECES, MODES, Branching, Wide, tokens
 from zfx.errors import OptionError, ZfxError
+from zfx.runtime.device.background import finish_updates
 from zfx.runtime.memory import host
 
 
@@ -27,6 +28,7 @@ def step(model, optimizer, number=0):
     model(batch_for(tokens, number, rank_and_size()[0])).backward()
     optimizer.step()
     optimizer.zero_grad()
+    finish_updates()
 
 
 def failing(code):
@@ -109,9 +111,14 @@ def test_a_failed_transfer_names_the_file_and_stops_the_model(tmp_path, fault, p
     loss = model(batch_for(tokens, 1, 0))
     if phase == "update":
         loss.backward()
+
+    def step_and_go_on():
+        optimizer.step()
+        model(batch_for(tokens, 2, 0)) if fault == "read error" else model.gain.item()
+
     mock.patch(target, replacement).start()
     try:
-        assert_stops_for_good(loss.backward if phase == "backward" else optimizer.step, model, optimizer, message)
+        assert_stops_for_good(loss.backward if phase == "backward" else step_and_go_on, model, optimizer, message)
     finally:
         mock.patch.stopall()
 

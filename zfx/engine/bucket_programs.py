@@ -20,6 +20,7 @@ from zfx.lowering.schedule import schedule
 from zfx.passes.zero.no_sync import holds_local_sums
 from zfx.pipeline import OPTIONAL, built_in_passes, rewrite
 from zfx.runtime.comm.requests import Kind, Request, slots_digest
+from zfx.runtime.device.background import finish_updates
 from zfx.runtime.device.streams import Event
 from zfx.runtime.executor import Program
 from zfx.runtime.memory.arena import new_block
@@ -179,6 +180,7 @@ class BucketPrograms:
     def refresh(self, bucket: int) -> None:
         """Derives the working weights from the master. If they are shared, all ranks do."""
         state = self.store.states[bucket]
+        finish_updates()
         self.store.await_weights(bucket)
         state.release_pages()
         if state.master is not state.weight or state.is_shared:

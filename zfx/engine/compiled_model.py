@@ -42,6 +42,7 @@ from zfx.parameters.grads import Gradient
 from zfx.runtime import interrupts
 from zfx.runtime.comm.groups import World
 from zfx.runtime.comm.rank_sync import End, Span, digest
+from zfx.runtime.device.background import finish_updates
 from zfx.runtime.executor import Program
 from zfx.runtime.loss_scale import LossScaler
 from zfx.runtime.memory.bucket_store import Storage
@@ -317,6 +318,7 @@ class Engine:
         self.backward.end_failed_pass()
         result = None
         with interrupts.Hold(), store.guarded():
+            finish_updates()
             self.follow_requires_grad()
             for gradient in store.gradients():
                 gradient.follow_user()

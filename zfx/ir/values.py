@@ -65,6 +65,8 @@ class StreamName(StrEnum):
     TO_HOST = "to_host"
     HOST = "host"
     READ = "read"
+    UPDATE_READ = "update_read"
+    """The update reads on a stream of its own, so that the next forward's reads needn't queue behind it."""
     WRITE = "write"
 
 

@@ -124,6 +124,9 @@ class _Writer:
 
     def _write_instruction(self, position: int, instruction: Instruction) -> None:
         stream, node = instruction.stream, instruction.node
+        if instruction.action is Action.FINISH and self.schedule.runs_on:
+            self.lines.append(f"yield [{', '.join(f'event_{earlier}' for earlier in instruction.waits)}]")
+            return
         self.lines += [f"{stream}.wait(event_{earlier})" for earlier in instruction.waits]
         self.lines += [f"await_weights({bucket}, {self.constant(stream)})" for bucket in instruction.awaited_weights]
         if node is not None and node.target in SPECS and SPECS[node.target].kind is not Kind.VALUE:

@@ -69,12 +69,24 @@ def check_races(graph: Graph, schedules: Mapping[Phase, Schedule], order: Sequen
     gathered = {operands(node) for node in find(graph, ops.state) if _is_whole_weight(node)}
     memories = {touch.memory for phase in touches.values() for listed in phase.values() for touch in listed}
     by_caller = [Touch(memory, *ALL, True) for memory in memories - gathered]
+    # What an update still works on, the caller touches only after it has waited for all of it.
+    busy = {
+        touch.memory
+        for plan in (plan for plan in schedules.values() if plan.runs_on)
+        for position, listed in touches[plan.phase].items()
+        for touch in listed
+        if plan.instructions[position].stream is not StreamName.COMPUTE
+    }
+    meanwhile, behind = [touch for touch in by_caller if touch.memory not in busy], _leaves_update_running(plans)
     history: dict[Hashable, dict[tuple[Any, ...], Moment]] = defaultdict(dict)
     for moment in happens_before:
         plan = plans[moment.run]
         instruction = plan.instructions[moment.position]
         is_border = instruction.action in (Action.START, Action.FINISH)
-        for touch in by_caller if is_border else touches[plan.phase].get(moment.position, ()):
+        is_open = behind[moment.run] and (plan.phase is Phase.FORWARD or instruction.action is Action.FINISH)
+        for touch in (
+            (meanwhile if is_open else by_caller) if is_border else touches[plan.phase].get(moment.position, ())
+        ):
             past = history[touch.memory]
             for (start, stop, writes, _), earlier in past.items():
                 conflicts = (writes or touch.writes) and start < touch.stop and touch.start < stop
@@ -86,6 +98,15 @@ def check_races(graph: Graph, schedules: Mapping[Phase, Schedule], order: Sequen
             if touch.writes and (touch.start, touch.stop) == ALL:
                 past.clear()
             past[touch.start, touch.stop, touch.writes, instruction.stream] = moment
+
+
+def _leaves_update_running(plans: Sequence[Schedule]) -> list[bool]:
+    """For each run: whether it is an update that a forward overlaps, or such a forward."""
+    flags: list[bool] = []
+    for plan, following in zip(plans, [*plans[1:], None], strict=False):
+        starts = plan.runs_on and following is not None and following.phase is Phase.FORWARD
+        flags.append(starts or (plan.phase is Phase.FORWARD and flags[-1:] == [True]))
+    return flags
 
 
 def _is_whole_weight(state: Node) -> bool:
@@ -104,6 +125,8 @@ def _happens_before(plans: Sequence[Schedule], touches: Mapping[Phase, Mapping[i
     graph: nx.DiGraph[Moment] = nx.DiGraph()
     latest: dict[StreamName, Moment] = {}
     carried: dict[int, Moment] = {}
+    postponed: list[Moment] = []
+    behind = _leaves_update_running(plans)
     for run, plan in enumerate(plans):
         for position, step in enumerate(plan.instructions):
             matters = step.waits or step.records or step.awaited_weights or position in touches[plan.phase]
@@ -111,10 +134,13 @@ def _happens_before(plans: Sequence[Schedule], touches: Mapping[Phase, Mapping[i
                 continue
             moment = Moment(run, position)
             sources = [latest[step.stream]] if step.stream in latest else []
+            if step.action is Action.START and plan.phase is not Phase.FORWARD:
+                sources, postponed = sources + postponed, []
+            is_postponed = step.action is Action.FINISH and plan.runs_on and behind[run]
             for earlier in step.waits:
                 if earlier >= position or not plan.instructions[earlier].records:
                     raise RaceError(f"{_describe(plans, moment)} waits for an event that is not recorded before it.")
-                sources.append(Moment(run, earlier))
+                (postponed if is_postponed else sources).append(Moment(run, earlier))
             for bucket in step.awaited_weights:
                 if bucket in carried:
                     sources.append(carried.pop(bucket) if step.stream is StreamName.COMPUTE else carried[bucket])
@@ -173,7 +199,7 @@ def _touch(operand: Node, writes: bool, user: Node, plan: Schedule) -> Touch | N
         raise RaceError(f"{root.name} ends beyond the {value.tier} arena.")
     if span is not None and value.span is not None:
         start, stop = (start + (bound - value.span[0]) * value.dtype.itemsize for bound in span)
-    return Touch(f"the {value.tier} arena", start, stop, writes, root)
+    return Touch(f"the {value.tier} arena" + " of the update" * plan.runs_on, start, stop, writes, root)
 
 
 def _check_addresses(plan: Schedule, touches: Mapping[int, list[Touch]]) -> None:

@@ -3,6 +3,9 @@ and derives the events that order the streams. Like a pass, this needs no device
 
 A phase starts once compute has reached it, and ends by making compute wait for the other streams. Only the gathers of
 updated weights run on, and the next phase that touches such a bucket waits for its event.
+
+An offloaded update *runs on* as a whole, in an arena of its own. Forward waits for each bucket's new weights, and the
+waits at the update's end are left to the next backward or update.
 """
 
 from collections import defaultdict
@@ -60,7 +63,7 @@ class Instruction:
     waits: list[int] = field(default_factory=list)
     """Earlier instructions, by position, whose events the stream waits for first."""
     awaited_weights: list[int] = field(default_factory=list)
-    """Buckets whose gather, carried over from the last update, the stream waits for first."""
+    """Buckets whose new weights, carried over from the last update, the stream waits for first."""
     records: bool = False
     carries: int | None = None
     """The bucket for which its event is carried over to later phases."""
@@ -73,6 +76,7 @@ class Schedule:
     offsets: dict[Node, int]
     """Where each `allocate` lies in its tier's arena."""
     arena_bytes: dict[Tier, int]
+    runs_on: bool = False
 
 
 def stream_of(node: Node) -> StreamName:
@@ -80,7 +84,8 @@ def stream_of(node: Node) -> StreamName:
     if spec is None or spec.kind in (Kind.VALUE, Kind.NAME):
         return StreamName.COMPUTE
     if spec.kind is Kind.TRANSFER:
-        return TRANSFER_STREAMS[value_of(node.args[0]).tier, value_of(node).tier]
+        stream = TRANSFER_STREAMS[value_of(node.args[0]).tier, value_of(node).tier]
+        return StreamName.UPDATE_READ if (stream, phase_of(node)) == (StreamName.READ, Phase.UPDATE) else stream
     if is_tensor_collective(node):  # Ranks issue them in one order, which one stream keeps.
         return StreamName.REDUCE
     on_host = bucket_of(node) is not None and value_of(node).tier is not Tier.DEVICE
@@ -111,8 +116,31 @@ def schedule(graph: Graph, phase: Phase, aliases: Aliases | None = None) -> Sche
     aliases = aliases or Aliases(graph)
     offsets, arena_bytes = _place_buffers(nodes, aliases)
     instructions = _instructions(nodes, aliases, offsets)
+    is_offloaded = any(step.stream is StreamName.HOST and step.node.target is ops.update for step in instructions)  # type: ignore[union-attr]
+    if runs_on := is_offloaded and Tier.DEVICE not in arena_bytes:
+        instructions = _carry_new_weights(instructions)
     _derive_events(instructions)
-    return Schedule(phase, instructions, offsets, arena_bytes)
+    return Schedule(phase, instructions, offsets, arena_bytes, runs_on)
+
+
+def _carry_new_weights(instructions: list[Instruction]) -> list[Instruction]:
+    """A gather of one shard moves nothing, and on a GPU the caller would wait for the host before issuing it."""
+    kept = [
+        step
+        for step in instructions
+        if not (
+            step.node and step.carries is not None and value_of(step.node).numel == value_of(step.node.args[0]).numel
+        )
+    ]
+    last_writers = {
+        extent.memory[1]: step
+        for step in kept
+        for extent in step.extents
+        if extent.writes and isinstance(extent.memory, tuple) and extent.memory[0] == "weight"
+    }
+    for bucket, step in last_writers.items():
+        step.carries = None if step.stream is StreamName.COMPUTE else bucket
+    return kept
 
 
 def _place_buffers(nodes: list[Node], aliases: Aliases) -> tuple[dict[Node, int], dict[Tier, int]]:
@@ -161,11 +189,9 @@ def _instructions(nodes: list[Node], aliases: Aliases, offsets: dict[Node, int])
     instructions = [Instruction(Action.START, StreamName.COMPUTE)]
     awaited: set[tuple[int, StreamName]] = set()
     begun: set[int | None] = set()
-    whole_weights = {
-        node.args
-        for node in nodes
-        if node.target is ops.state and (value_of(node).role, value_of(node).form) == (Role.WEIGHT, Form.WHOLE)
-    }
+    weights = [node for node in nodes if node.target is ops.state and value_of(node).role is Role.WEIGHT]
+    whole_weights = {node.args for node in weights if value_of(node).form is Form.WHOLE}
+    shards = {node.args for node in weights if phase_of(node) is Phase.FORWARD} - whole_weights
     for node in nodes:
         if node.target in (ops.state, ops.allocate, ops.discard, ops.piece):
             continue
@@ -196,7 +222,9 @@ def _instructions(nodes: list[Node], aliases: Aliases, offsets: dict[Node, int])
         elif node.target is ops.all_gather and not node.users:
             instruction.carries = value_of(node).bucket
         for extent in instruction.extents:
-            if extent.memory in whole_weights and instruction.stream is not StreamName.GATHER:
+            if extent.memory in shards or (
+                extent.memory in whole_weights and instruction.stream is not StreamName.GATHER
+            ):
                 bucket = extent.memory[1]
                 if (bucket, instruction.stream) not in awaited:
                     awaited.add((bucket, instruction.stream))
@@ -233,5 +261,5 @@ def _derive_events(instructions: list[Instruction]) -> None:
         clock_after[position] = dict(clock)
         for extent in instruction.extents:
             history[extent.memory][extent.start, extent.stop, extent.writes, stream] = position
-        if instruction.carries is None:
+        if instruction.carries is None or stream is not StreamName.GATHER:
             last_joined[stream] = position

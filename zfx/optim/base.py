@@ -17,6 +17,7 @@ from zfx.optim.moments import Binding, Moments, key_of, steps_taken
 from zfx.optim.rebind import follow_compile, outside_parameters
 from zfx.parameters.pickling import refuse_other_rows
 from zfx.parameters.sharded import Master
+from zfx.runtime.device.background import finish_updates
 from zfx.runtime.interrupts import Hold
 from zfx.runtime.kernels import AdamRule, MuonRule, SgdRule, Table, kernels_for
 from zfx.runtime.memory.buffers import Buffer
@@ -114,6 +115,8 @@ class GraphOptimizer(torch.optim.Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         follow_compile(self)
+        if not set_to_none:
+            finish_updates()
         with torch_private.without_torch_function():
             super().zero_grad(set_to_none)
 
@@ -153,6 +156,7 @@ class GraphOptimizer(torch.optim.Optimizer):
             total = torch.stack(others).sum() if others else None
             state = (self._state_specs(compiled[engine]), moments.stores)
             step = Step(engine.store, members(engine), rules, rates, *counters, *state, limit, total)
+            step.may_run_on = moments.is_unaliased()
             try:
                 return step, engine.update_program(step.state).begin_update(step)
             except BaseException as error:

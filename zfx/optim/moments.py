@@ -12,6 +12,7 @@ from zfx.engine.compiled_model import Engine
 from zfx.errors import ZfxError
 from zfx.ir.state import StateSpec
 from zfx.parameters.sharded import distribute_like
+from zfx.runtime.memory.buffers import Buffer
 from zfx.runtime.memory.moment_store import MomentStore
 from zfx.runtime.optimizer_step import Members
 
@@ -108,11 +109,28 @@ class Moments:
                     rows.copy_(given)
                 elif old is not None:
                     rows.zero_()
-                views[key_of(spec)] = self.engine.store.states[bucket].wrappers[index].plain(rows)
+                views[key_of(spec)] = store.home.wrappers[index].moment(rows, store.is_offloaded)  # type: ignore[attr-defined]
             if old is not None or entry:
                 store.release_pages()
         entry.update(views)
         self.bindings[id(parameter)] = Binding(store, index, views)
+
+    def is_unaliased(self) -> bool:
+        """Whether offloaded state is reached only through zfx's own tensors. An alias wouldn't wait for an update."""
+        shown: dict[Any, list[Any]] = defaultdict(list)
+        for binding in self.bindings.values() if self.engine.setting.strategy.offloaded_optimizer else ():
+            for key, view in binding.views.items():
+                shown[binding.store, key.removesuffix("_codes")].append(view)
+        buffers: list[tuple[Buffer | None, list[Any]]] = []
+        for index, store in (item for item in self.stores.items() if item[1].is_offloaded):
+            state = self.engine.store.states[index]
+            buffers += [(state.master, state.parameters), *((b, shown[store, n]) for n, b in store.buffers.items())]
+            buffers += [(state.gradient.buffer, state.gradient.shown())] if state.gradient else []
+        return not any(
+            torch_private.has_other_views([buffer.tensor, *map(torch_private.local_tensor, views)])
+            for buffer, views in buffers
+            if buffer is not None
+        )
 
     @staticmethod
     def _given(entry: Any, spec: StateSpec, parameter: torch.Tensor, old: Binding | None) -> torch.Tensor | None:

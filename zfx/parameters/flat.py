@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor, Placement, Shard
 from zfx import torch_private
 from zfx.parameters import op_names
 from zfx.parameters.parts import Part, is_flat, is_partial, part_of
+from zfx.runtime.device.background import finish_updates
 
 
 class Flat(torch_private.CustomShard):
@@ -97,8 +98,11 @@ class MayBeFlat(DTensor):
         return tuple(first if placement.is_shard(0) else placement for placement in torch_private.placements(self))
 
     def to_local(self, *, grad_placements: Sequence[Placement] | None = None) -> torch.Tensor:
+        finish_updates()
         if not is_flat(self):
-            return super().to_local(grad_placements=grad_placements)
+            rows = super().to_local(grad_placements=grad_placements)
+            # A later step can see that an alias is still held, but not that the tensor itself is.
+            return rows.detach() if rows is torch_private.local_tensor(self) else rows
         with torch_private.without_torch_function():
             if self.requires_grad and torch.is_grad_enabled():
                 return _ToLocal.apply(self)
@@ -109,6 +113,7 @@ class MayBeFlat(DTensor):
     # torch.distributed.checkpoint knows only rectangles.
 
     def _boxes(self) -> dict[torch.Size, torch.Tensor]:
+        finish_updates()
         return part_of(self).boxes(torch_private.local_tensor(self))
 
     def __create_chunk_list__(self) -> list[Any]:

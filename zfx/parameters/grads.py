@@ -31,6 +31,9 @@ class Gradient(GradientStore):
         self._applied.add(index)
         return bool(self.used) and self._applied >= self.used
 
+    def shown(self) -> list[Any]:
+        return [shown for shown in self._shown if shown is not None]
+
     def clear(self) -> None:
         super().clear()
         self._shown = [None] * len(self._shown)

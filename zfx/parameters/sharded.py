@@ -22,7 +22,7 @@ from zfx.parameters.op_names import POINTERS, TO_PYTHON, call_with, is_elementwi
 from zfx.parameters.owner import Owner
 from zfx.parameters.parts import is_flat, is_sharded, part_of, placements_on
 from zfx.parameters.routing import run_as_if_whole
-from zfx.parameters.tensors import Derived, GuardedShard, Leading, gathered
+from zfx.parameters.tensors import Derived, GuardedShard, Leading, await_values, gathered
 
 OWN_PROPERTIES = ("grad", "requires_grad", "is_leaf", "grad_fn", "_version", "grad_dtype", "shape", "ndim")
 NOT_THE_USERS = {"gradient_hooks", "accumulation_hooks", "_is_param"}
@@ -107,6 +107,7 @@ class Master(Tracked, Leading):
         with torch_private.without_torch_function():
             if func in NEVER_LENT:
                 return func(*args, **kwargs)
+            await_values(func)
             tensors = tensors_in((*args, *kwargs.values()))
             masters = [tensor for tensor in tensors if isinstance(tensor, Master) and hasattr(tensor, "zfx_engine")]
             stand_ins: dict[int, torch.Tensor] = {}
@@ -176,6 +177,7 @@ class MasterShard(Master, GuardedShard):
     def __torch_dispatch__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:  # type: ignore[override]
         """torch.func's wrappers hide a weight from its torch function, and chunked losses put them around it."""
         kwargs = kwargs or {}
+        await_values(func)
         if torch_private.has_torch_function_on() and torch_private.in_custom_function():
             return func(*args, **kwargs)
         masters = [tensor for tensor in tensors_in((*args, *kwargs.values())) if isinstance(tensor, MasterShard)]
@@ -216,6 +218,7 @@ class TrackedTensor(Tracked, torch.Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:
         if any(issubclass(kind, Leading) for kind in types):
             return NotImplemented
+        await_values(func)
         with torch_private.without_torch_function():
             if getattr(func, "__name__", "").startswith("_amp_foreach_non_finite"):
                 torch.autograd.graph.increment_version(args[0])
@@ -279,6 +282,10 @@ class Wrapper:
 
     def gradient(self, local: torch.Tensor) -> torch.Tensor:
         return self._wrap(local, TrackedShard, TrackedTensor)
+
+    def moment(self, local: torch.Tensor, is_offloaded: bool) -> torch.Tensor:
+        """An offloaded one must wait for an update that runs on."""
+        return self._wrap(local, Derived, TrackedTensor) if is_offloaded else self.plain(local)
 
     def plain(self, local: torch.Tensor) -> torch.Tensor:
         return local if self._mesh is None else self._wrap(local, Derived, None)

@@ -14,6 +14,13 @@ from zfx.parameters.full_tensor import gather_whole, world_of
 from zfx.parameters.parts import is_contiguous_part, is_flat, is_sharded, placements_on
 from zfx.parameters.pickling import Unpickled, for_pickle
 from zfx.parameters.recipes import recipe_in
+from zfx.runtime.device.background import RUNNING, finish_updates
+
+
+def await_values(func: Any) -> None:
+    """Comes before any torch function on model state."""
+    if RUNNING and not op_names.ignores_values(func, op_names.name_of(func)):
+        finish_updates()
 
 
 class Leading:
@@ -37,6 +44,7 @@ class Routed:
             return NotImplemented
         if isinstance(args[-1] if args else None, Leading):  # `==` asks only its left operand.
             return args[-1].__torch_function__(func, types, args, kwargs)
+        await_values(func)
         with torch_private.without_torch_function():
             return cls.route(func, args, kwargs or {})
 
@@ -53,12 +61,14 @@ class Shard(Routed, MayBeFlat):
         return self.for_pickle().__reduce_ex__(protocol)
 
     def for_pickle(self) -> torch.Tensor:
+        finish_updates()
         copy = for_pickle(self)
         if is_flat(copy):
             copy.__class__ = Loaded
         return copy
 
     def redistribute(self, device_mesh: Any = None, placements: Any = None, **options: Any) -> DTensor:
+        finish_updates()
         if not is_flat(self) or placements is None:
             return super().redistribute(device_mesh, placements, **options)
         if list(map(type, placements)) == list(map(type, self.placements)):
@@ -67,6 +77,7 @@ class Shard(Routed, MayBeFlat):
         return whole.redistribute(device_mesh, placements, **options)
 
     def full_tensor(self, *, grad_placements: Any = None) -> torch.Tensor:
+        finish_updates()
         with torch_private.without_torch_function():
             if not is_sharded(self) or not is_contiguous_part(self):
                 return differentiable(self, gathered(self))

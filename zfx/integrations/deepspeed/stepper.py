@@ -57,7 +57,8 @@ class Stepper:
         scaler = self.engine.store.scaler
         if scaler is None:
             return 0
-        self.engine.world.device.finish()  # The scheduler must stand still on the very step that is skipped.
+        if (event := self.engine.world.device.compute.record()) is not None:
+            event.synchronize()  # The scheduler must stand still on the very step that is skipped.
         scaler.report()
         return scaler.skipped_steps
 

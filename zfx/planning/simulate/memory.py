@@ -86,7 +86,8 @@ def account(
             if spec.orthogonalized:  # What Muon leaves out is taken to have AdamW, and so one more moment.
                 others = sum(slot.chunk for slot in slots if slot.name not in spec.orthogonalized)
                 state[Kind.OPTIMIZER, value.tier] += others * value.dtype.itemsize
-    buffers = {tier: max(schedule.arena_bytes.get(tier, 0) for schedule in schedules) for tier in Tier}
+    buffers = {tier: max(plan.arena_bytes.get(tier, 0) for plan in schedules if not plan.runs_on) for tier in Tier}
+    buffers[Tier.CPU] += sum(plan.arena_bytes.get(Tier.CPU, 0) for plan in schedules if plan.runs_on)
     buffers[Tier.DEVICE] += _scratch_bytes(instructions, setting)
     activations, lifetimes = _activations(graph, schedules, instructions, aliases)
     keeps_large = not setting.cost.native_collectives and not dwarfs_page_faults(graph)

@@ -16,7 +16,8 @@ from zfx.planning.simulate.work import seconds_of
 
 COMPUTE = StreamName.COMPUTE
 # Streams that take turns on one piece of hardware.
-SHARED = {StreamName.GATHER: "link", StreamName.REDUCE: "link", StreamName.READ: "disk", StreamName.WRITE: "disk"}
+LINK = dict.fromkeys((StreamName.GATHER, StreamName.REDUCE), "link")
+ON_DISK = (StreamName.READ, StreamName.UPDATE_READ, StreamName.WRITE)
 
 
 class Task(NamedTuple):
@@ -46,7 +47,7 @@ def is_skipped(node: Node, phase: Phase, accumulating: bool) -> bool:
 
 
 def play(schedules: Sequence[Schedule], setting: Setting, accumulating: bool) -> Timeline:
-    """A step in the middle of training: the gathers of the update before it run on behind its forward."""
+    """A step in the middle of training: what is left of the update before it runs on behind its forward."""
     player = _Player(setting, accumulating)
     player.play(schedules[-1])
     player.start_counting()
@@ -64,7 +65,8 @@ class _Player:
         self.setting, self.accumulating = setting, accumulating
         self.free: dict[str, float] = defaultdict(float)
         """When each stream, and each shared piece of hardware, has finished what it was given."""
-        self.weights_ready: dict[int, float] = defaultdict(float)
+        self.weights_ready: dict[int, tuple[float, StreamName]] = defaultdict(lambda: (0.0, StreamName.GATHER))
+        self.postponed: list[tuple[float, StreamName]] = []
         self.tasks: dict[StreamName, list[Task]] = defaultdict(list)
         self.stalls: dict[StreamName, float] = defaultdict(float)
         self.clock: list[float] = []
@@ -73,7 +75,8 @@ class _Player:
         """Makes now the origin, and forgets all but the work that is still under way."""
         now = self.free[COMPUTE]
         self.free.update({name: time - now for name, time in self.free.items()})
-        self.weights_ready.update({bucket: time - now for bucket, time in self.weights_ready.items()})
+        self.weights_ready.update({bucket: (time - now, on) for bucket, (time, on) in self.weights_ready.items()})
+        self.postponed = [(time - now, on) for time, on in self.postponed]
         for tasks in self.tasks.values():
             tasks[:] = [Task(node, max(start - now, 0.0), stop - now) for node, start, stop in tasks if stop > now]
         self.stalls.clear()
@@ -83,15 +86,25 @@ class _Player:
         free, instructions = self.free, schedule.instructions
         began = free[COMPUTE]
         done: list[float] = []
+        # Forward's reads slip in between those of an update that runs on.
+        shared = LINK | dict.fromkeys(ON_DISK, "disk, for the update" if schedule.runs_on else "disk")
         for instruction in instructions:
             stream, node = instruction.stream, instruction.node
             # Work is issued in program order, so none starts before compute has come to it.
             self.clock.append(free[COMPUTE])
-            start = max(free[stream], free[COMPUTE], free[SHARED.get(stream, stream)])
-            if instruction.waits or instruction.awaited_weights:
-                events = [(done[earlier], instructions[earlier].stream) for earlier in instruction.waits]
-                events += [(self.weights_ready[bucket], StreamName.GATHER) for bucket in instruction.awaited_weights]
+            start = max(free[stream], free[COMPUTE], free[shared.get(stream, stream)])
+            events = [(done[earlier], instructions[earlier].stream) for earlier in instruction.waits]
+            events += [self.weights_ready[bucket] for bucket in instruction.awaited_weights]
+            if instruction.action is Action.FINISH and schedule.runs_on:
+                events, self.postponed = [], events
+            elif instruction.action is Action.START and schedule.phase is not Phase.FORWARD:
+                events, self.postponed = self.postponed, []
+            if events:
                 latest, cause = max(events)
+                is_blocking = schedule.runs_on and stream is StreamName.GATHER and self.setting.cost.native_collectives
+                if is_blocking and latest > free[COMPUTE]:  # Only the caller's thread may issue NCCL's work.
+                    self.stalls[cause] += latest - free[COMPUTE]
+                    free[COMPUTE] = latest
                 if latest > start and stream is COMPUTE:
                     self.stalls[cause] += latest - start
                 start = max(start, latest)
@@ -101,8 +114,8 @@ class _Player:
                 stop += seconds_of(node, self.setting)
                 if stop > start:
                     self.tasks[stream].append(Task(node, start, stop))
-            free[stream] = free[SHARED.get(stream, stream)] = stop
+            free[stream] = free[shared.get(stream, stream)] = stop
             if instruction.carries is not None:
-                self.weights_ready[instruction.carries] = stop
+                self.weights_ready[instruction.carries] = (stop, stream)
             done.append(stop)
         return began, free[COMPUTE]
