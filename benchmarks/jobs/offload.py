@@ -1,7 +1,8 @@
 """A model of Qwen2.5-0.5B's shape is built on the meta device, and trains in one process at stage 3 with bf16
 gradients. `zfx-nvme` has its weights and optimizer state on disk, under `TMPDIR`, which needs 11 GB. Disk time is the
 kernel's count of a step's bytes, at the measured speed of sequential direct reads and writes. With perfect overlap, a
-step would take the larger of that and the step without offload. The peak includes set-up.
+step would take the larger of that and the step without offload. Each step includes what was left of the update before
+it. The peak includes set-up.
 """
 
 import tempfile
@@ -15,6 +16,7 @@ from benchmarks.harness.job import Case, Figures, Job
 from benchmarks.harness.measure import now, train
 from benchmarks.harness.results import Results, Run
 from benchmarks.harness.tables import MIB, median, spread, table
+from zfx.runtime.device.background import finish_updates
 from zfx.runtime.device.huge_pages import empty_on_host
 from zfx.runtime.memory.disk import DiskFolder
 
@@ -53,6 +55,7 @@ def measure(system: str, case: Case) -> Figures:
             return loss
 
         figures = train(counted, [tokens] * (1 + case.steps), case)
+        finish_updates()
         if tier:
             # From the second step, since the first may leave transfers in flight.
             read, written = ((last - first) / (case.steps - 1) for first, last in zip(moved[1], moved[-1], strict=True))

@@ -2,21 +2,29 @@
 checked against `torch.optim.AdamW`. `torch` is its fused AdamW, which scales in a pass of its own as `clip_grad_norm_`
 does, or inside its kernel as under `GradScaler`. `deepspeed` is `DeepSpeedCPUAdam`, which scales inside its kernel, and
 writes the weight there too where the processor allows. GB/s counts only the bytes that an update must move. `copy`
-moves as many, and is no peer.
+moves as many, and is no peer. `zfx-8bit` is AdamW8bit.
+
+The `-step` cases time a whole `optimizer.step()` on a stack of matrices, at stage 3 on two ranks with bf16 gradients.
+Their bytes are those of all live tensors, summed over ranks. `torch-muon` is `torch.optim.Muon` on the same model.
 """
 
 import functools
+import gc
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+import torch.distributed as dist
+from torch import Tensor, nn
 
+import zfx
 from benchmarks.harness.job import Case, Figures, Job
-from benchmarks.harness.results import Results
-from benchmarks.harness.tables import number, speed, spread, table
-from zfx.runtime.kernels import AdamRule, Table, kernels_for
+from benchmarks.harness.results import Results, Run
+from benchmarks.harness.tables import median, number, speed, spread, table
+from zfx.ir.state import FLOOR_DTYPE, MOMENT_BLOCK
+from zfx.parameters.sharded import distribute_like
+from zfx.runtime.kernels import Adam8Rule, AdamRule, Table, kernels_for
 
 LR, WEIGHT_DECAY, GRAD_SCALE = 1e-3, 0.1, 0.5
 GRAD_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -41,13 +49,16 @@ class State:
         return (lambda: None) if wide is self.grad else (lambda: wide.copy_(self.grad))
 
 
-def zfx_update(state: State) -> Step:
+def zfx_update(state: State, quantized: bool = False) -> Step:
     kernels, table = kernels_for(state.master.device), Table([(len(state.master), 0, 0, 0, 0)])
-    rule = AdamRule(weight_decay=WEIGHT_DECAY, decoupled=True)
-    moments = (torch.zeros_like(state.master), torch.zeros_like(state.master))
+    rule = (Adam8Rule if quantized else AdamRule)(weight_decay=WEIGHT_DECAY, decoupled=True)
+    moments = [torch.zeros_like(state.master, dtype=torch.uint8 if quantized else None) for _ in range(2)]
+    floors = [
+        state.master.new_zeros(len(codes) // MOMENT_BLOCK + 1, dtype=FLOOR_DTYPE) for codes in moments if quantized
+    ]
     steps, lr, control = (state.master.new_tensor(values) for values in ([0], [LR], [1, GRAD_SCALE, 0]))
     tensors = {"master": state.master, "grad": state.grad, "weight": state.weight, "lr": lr, "control": control}
-    return lambda: kernels.update(rule, table, moments=moments, steps=steps.add_(1), **tensors)
+    return lambda: kernels.update(rule, table, moments=moments, floors=floors, steps=steps.add_(1), **tensors)
 
 
 def torch_fused(state: State, scale_in_kernel: bool = False) -> Step:
@@ -111,6 +122,13 @@ def seconds(step: Step, device: torch.device) -> float:
     return time.perf_counter() - began
 
 
+OURS = {"zfx": zfx_update, "zfx-8bit": functools.partial(zfx_update, quantized=True)}
+OPTIMIZERS = {
+    "zfx": zfx.optim.AdamW,
+    "zfx-8bit": zfx.optim.AdamW8bit,
+    "zfx-muon": zfx.optim.Muon,
+    "torch-muon": torch.optim.Muon,
+}
 PEERS = {
     "torch": torch_fused,
     "torch-scaling-in-kernel": functools.partial(torch_fused, scale_in_kernel=True),
@@ -118,33 +136,67 @@ PEERS = {
 }
 
 
-def bytes_moved(elements: int, grad: str) -> int:
+def bytes_moved(system: str, elements: int, grad: str) -> int:
     """Read and write the master and two moments, read the gradient, write the weight."""
-    return elements * (3 * 2 * 4 + GRAD_DTYPES[grad].itemsize + 2)
+    return elements * (2 * (4 + 2 * (1 if system == "zfx-8bit" else 4)) + GRAD_DTYPES[grad].itemsize + 2)
 
 
 @functools.cache
 def build(system: str, elements: int, grad: str, device: torch.device) -> Step:
     if system == "copy":
-        source, target = (torch.ones(bytes_moved(elements, grad) // 8, device=device) for _ in range(2))
+        source, target = (torch.ones(bytes_moved(system, elements, grad) // 8, device=device) for _ in range(2))
         return lambda: target.copy_(source)
-    make = zfx_update if system == "zfx" else PEERS[system]
+    make = (OURS | PEERS)[system]
     check(make, GRAD_DTYPES[grad], device)
     step = make(State.create(elements, GRAD_DTYPES[grad], device))
     step()  # allocates the moments
     return step
 
 
+def live_bytes() -> int:
+    gc.collect()
+    storages = (item.untyped_storage() for item in gc.get_objects() if type(item) is Tensor and not item.is_meta)
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+@functools.cache
+def build_optimizer(system: str, layers: int, width: int) -> tuple[Step, float]:
+    """Gives the step, and the bytes for each parameter."""
+    before = live_bytes()
+    model = nn.Sequential(*(nn.Linear(width, width, bias=False) for _ in range(layers)))
+    zfx.compile(model, stage=3, precision="bf16", grad_dtype="bf16")
+    optimizer = OPTIMIZERS[system](model.parameters(), LR)
+    for weight in model.parameters():
+        weight.grad = distribute_like(torch.randn(width, width, dtype=torch.bfloat16), weight)
+    optimizer.step()
+    return optimizer.step, (live_bytes() - before) * dist.get_world_size() / (layers * width**2)
+
+
 def measure(system: str, case: Case) -> Figures:
     device = torch.device(case.device)
+    if case.ranks:
+        step, nbytes = build_optimizer(system, case.layers, case.width)
+        dist.barrier()
+        return {"seconds": seconds(step, device), "bytes_each": nbytes}
     return {"seconds": seconds(build(system, case.elements, case.grad, device), device)}
+
+
+def bandwidth(run: Run) -> str:
+    case = run.settings
+    return "" if case.ranks else number(bytes_moved(run.system, case.elements, case.grad) / run["seconds"] / 1e9)
+
+
+def over_adamw(run: Run) -> str:
+    return f"{run['seconds'] / run.beside('zfx')['seconds']:.2f}x" if run.system == "zfx-8bit" else ""
 
 
 def report(runs: Results) -> list:
     columns = {
         "ms": spread("seconds", 1e-3),
-        "GB/s": lambda run: number(bytes_moved(run.settings.elements, run.settings.grad) / run["seconds"] / 1e9),
-        "speed": speed("seconds", PEERS),
+        "GB/s": bandwidth,
+        "speed": speed("seconds", [*PEERS, "torch-muon"]),
+        "time, over AdamW's": over_adamw,
+        "bytes a parameter": median("bytes_each"),
     }
     return [table(runs, columns)]
 
@@ -152,8 +204,12 @@ def report(runs: Results) -> list:
 JOB = Job(
     measure,
     report,
-    {"systems": ["zfx", *PEERS, "copy"], "ranks": 0, "rounds": 11, "elements": 1 << 26},
-    cases={f"{grad}-gradient": {"grad": grad} for grad in GRAD_DTYPES},
-    quick={"elements": 1 << 16},
+    {"systems": [*OURS, *PEERS, "copy"], "ranks": 0, "rounds": 11, "elements": 1 << 26},
+    cases={f"{grad}-gradient": {"grad": grad} for grad in GRAD_DTYPES}
+    | {
+        "adamw-step": {"systems": list(OURS), "ranks": 2, "layers": 16, "width": 2048},
+        "muon-step": {"systems": ["zfx-muon", "torch-muon"], "ranks": 2, "rounds": 5, "layers": 16, "width": 256},
+    },
+    quick={"elements": 1 << 16, "layers": 2, "width": 64},
     shared=True,
 )
