@@ -20,7 +20,6 @@ from zfx.integrations.deepspeed.checkpoints import EngineCheckpoints
 from zfx.integrations.deepspeed.config import Config
 from zfx.integrations.deepspeed.remedies import UnsupportedName, unsupported
 from zfx.integrations.deepspeed.stepper import Stepper
-from zfx.integrations.deepspeed.stock_trainer import hand_back_model
 from zfx.runtime.interrupts import Hold
 
 logger = logging.getLogger("zfx")
@@ -68,7 +67,7 @@ class ScriptEngine(EngineCheckpoints):
         """What the script has set, which stays until it sets another."""
         self._position = self._backwards = 0
         """The calls of `step` and of `backward` since the last update."""
-        self._ran_backward = self._holds_gradients = self._was_applied = False
+        self._ran_backward = self._holds_gradients = self._was_applied = self._is_destroyed = False
         _BY_MODEL[id(self._core)] = self
 
     @staticmethod
@@ -94,6 +93,11 @@ class ScriptEngine(EngineCheckpoints):
     # Training.
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self._is_destroyed and self.module.training and torch.is_grad_enabled():
+            raise ZfxError(
+                "This engine was destroyed, so it can't train: call initialize again. A Trainer destroys it when "
+                "train() follows evaluate() or train(): make a new Trainer, or evaluate with eval_on_start=True."
+            )
         only_runs = not torch.is_grad_enabled() and not any(bucket.trainable for bucket in self._core.layout.buckets)
         freezing = frozen_for_now(self.module) if only_runs else contextlib.nullcontext()
         with self._stepper.timed("forward"), self._synchronizing(), freezing:
@@ -197,7 +201,7 @@ class ScriptEngine(EngineCheckpoints):
         """Lets go of the gradients and the optimizer. The model still runs, and `initialize` takes it again."""
         self._start_window()
         self.optimizer = self.lr_scheduler = None
-        hand_back_model(self)
+        self._is_destroyed = True
 
     def _has_gradients(self) -> bool:
         return any(master.grad is not None for master in self._core.masters.values())

@@ -1,6 +1,5 @@
 """Stock Trainer, TRL and accelerate with DeepSpeed's options, against DDP. It runs under `zfx run --as-deepspeed`."""
 
-import copy
 import ctypes
 import os
 import re
@@ -20,6 +19,7 @@ import zfx
 from tests.training import assert_same_weights
 from tests.zfx.integrations.hf import jobs
 from zfx.engine.compiled_model import Engine
+from zfx.errors import ZfxError
 
 SAVED = {"save_strategy": "steps", "save_steps": 2, "max_steps": 4}
 BATCH = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
@@ -99,7 +99,7 @@ def distillation(folder):
     assert_same(run(jobs.make_distillation_trainer, folder, deepspeed=config(3), **changes), expected)
 
 
-def trainer_evaluates_and_trains_twice(folder):
+def a_second_trainer_trains_what_one_has_evaluated(folder):
     sections = {
         "optimizer": {"type": "SGD", "params": {"lr": "auto", "momentum": 0.9, "weight_decay": "auto"}},
         "scheduler": {"type": "WarmupDecayLR", "params": {"total_num_steps": "auto", "warmup_max_lr": "auto"}},
@@ -109,16 +109,13 @@ def trainer_evaluates_and_trains_twice(folder):
         forget()
         return jobs.make_trainer(folder, None, model, deepspeed=config(3) | sections, max_steps=4)
 
-    plain = jobs.make_model()
-    for _ in range(2):
-        (fresh := trainer(copy.deepcopy(plain))).train()
-        plain.load_state_dict(jobs.weights(fresh))
-    reused = trainer()
-    before = reused.evaluate()["eval_loss"]
-    reused.train()
-    reused.train()
-    assert_same_weights(reused.model, plain)
-    assert reused.evaluate()["eval_loss"] != before
+    (fresh := trainer()).train()
+    evaluated = trainer()
+    evaluated.evaluate()
+    with pytest.raises(ZfxError, match="make a new Trainer"):  # transformers prepares no second engine.
+        evaluated.train()
+    (second := trainer(evaluated.model)).train()
+    torch.testing.assert_close(jobs.weights(second), jobs.weights(fresh))
 
 
 def own_memory():

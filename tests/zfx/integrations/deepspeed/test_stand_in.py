@@ -9,7 +9,7 @@ import pytest
 
 ROOT = Path(__file__).parents[4]
 CASES = ["plugin", "trainer_saves_and_resumes", "sft_with_lora", "dpo", "grpo", "distillation"]
-CASES += ["trainer_evaluates_and_trains_twice", "from_pretrained_holds_no_whole_model"]
+CASES += ["a_second_trainer_trains_what_one_has_evaluated", "from_pretrained_holds_no_whole_model"]
 
 
 def zfx_command(*words, **options):
