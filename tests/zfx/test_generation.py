@@ -1,12 +1,15 @@
 """`generate` at stage 3."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
 
 import zfx
-from tests.training import rank_and_size, seeded
+from tests.training import assert_same_weights, rank_and_size, seeded
 from zfx.engine.compiled_model import Engine
+from zfx.errors import ZfxError
 from zfx.integrations.deepspeed.stand_in.sharding import GatheredParameters
 
 
@@ -76,3 +79,48 @@ def generate_in_deepspeeds_block():
 
 def test_the_stand_ins_block_holds_16_bit_weights_and_generate_gathers_no_others(ranks):
     ranks(2).run(generate_in_deepspeeds_block)
+
+
+class Teller(nn.Sequential):
+    def __init__(self, quirk=None):
+        super().__init__(*(nn.Linear(8, 8) for _ in range(3)))
+        self.quirk, self.kinds = quirk, []
+
+    def forward(self, rows):
+        self.kinds.append(type(self[1].weight))
+        if self.quirk == "edits" or (self.quirk == "edits late" and len(self.kinds) > 2):
+            self[1].weight.mul_(0.5)
+        if self.quirk == "mixes dtypes" and len(self.kinds) > 1:
+            rows = rows.float()
+        return super().forward(rows)
+
+    @torch.inference_mode()
+    def generate(self, rows):
+        self.kinds.clear()
+        for _ in range(4):
+            rows = self(rows).to(rows.dtype)
+        return rows
+
+
+def decode_on_plain_tensors(stage):
+    for quirk in (None, "edits", "mixes dtypes"):
+        precision, tolerance = ("bf16", 0.02) if quirk == "mixes dtypes" else (None, 1e-6)
+        reference = seeded(lambda: Teller(quirk))  # noqa: B023
+        model = zfx.compile(copy.deepcopy(reference), stage=stage, precision=precision)
+        for _ in range(2):
+            got, expected = (subject.generate(torch.ones(8)).float() for subject in (model, reference))
+            torch.testing.assert_close(got, expected, atol=tolerance, rtol=0)
+            assert model.kinds.count(nn.Parameter) == (0 if quirk else 2)
+            for subject in (model, reference):
+                subject.quirk = None
+                subject(torch.ones(8)).sum().backward()
+                torch.optim.SGD(subject.parameters(), lr=0.1).step()
+                subject.quirk = quirk
+        assert_same_weights(model, reference, tolerance)
+    with pytest.raises(ZfxError, match=r"changes 1\.weight in place"):
+        zfx.compile(Teller("edits late"), stage=stage).generate(torch.ones(8))
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_decoding_goes_on_with_ordinary_tensors_unless_a_weight_needs_zfx(ranks, stage):
+    ranks(2).run(decode_on_plain_tensors, stage)

@@ -9,6 +9,7 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 
 from zfx.engine.compiled_model import Engine
+from zfx.engine.decoding import Decoding
 
 STATE_BYTES = 16
 """For a trained element: its master, gradient and two moments."""
@@ -52,9 +53,12 @@ def as_one_call(engine: Engine, generate: Callable[..., Any], memory: int) -> Ca
 
     def decode(blocks: list[Block], call_scope: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         given = {index: whole for block in blocks for index, whole in block.whole_buckets().items()}
-        if engine.shards_weights and _weights_fit(engine, memory - sum(block.nbytes() for block in blocks), given):
-            engine.gatherer.keep_all(given)
-        return generate(*args, **kwargs)
+        if not _weights_fit(engine, memory - sum(block.nbytes() for block in blocks), given):
+            return generate(*args, **kwargs)
+        engine.gatherer.keep_all(given)
+        handler = engine.interception.handler
+        with engine.interception.handled_by(Decoding(engine) if handler is engine else handler):
+            return generate(*args, **kwargs)
 
     @functools.wraps(generate)
     def run(*args: Any, **kwargs: Any) -> Any:

@@ -33,6 +33,13 @@ def weights_changed(label: str) -> ZfxError:
     )
 
 
+def edit_refused(name: str) -> ZfxError:
+    return ZfxError(
+        f"The model changes {name} in place while it runs, in a way that may differ between ranks. "
+        "Compute a new tensor from the weight instead, or edit it between steps inside zfx.gathered."
+    )
+
+
 class Place(NamedTuple):
     """Where a weight, or a view of one, lies."""
 
@@ -215,6 +222,8 @@ class LazyWeight(torch.Tensor):
     zfx_place: Place
     zfx_no_memory: torch.UntypedStorage
     """Its own, empty storage, while it has real memory."""
+    interventions = 0
+    """How many casts and edits all lazy weights have seen to, which an ordinary tensor wouldn't have."""
 
     @classmethod
     def at(cls, place: Place) -> Self:
@@ -299,7 +308,7 @@ class LazyWeight(torch.Tensor):
     @data.setter
     def data(self, value: torch.Tensor) -> None:
         if not isinstance(value, LazyWeight) or value.zfx_place.name != self.zfx_place.name:
-            raise self._refusal()
+            raise edit_refused(self.zfx_place.name)
 
     @classmethod
     @torch_private.without_dynamo
@@ -309,7 +318,7 @@ class LazyWeight(torch.Tensor):
         with torch_private.without_torch_function():
             # Autograd must see this cast, as the matmul that gives the weight's gradient has no weight in it.
             if getattr(func, "__name__", "").strip("_") in MATMUL_FUNCTIONS:
-                args = lower_operands(args, torch.Tensor.to)
+                args = lower_operands(args, _cast)
             return func(*args, **(kwargs or {}))
 
     @classmethod
@@ -332,7 +341,7 @@ class LazyWeight(torch.Tensor):
         if torch_private.is_composite(func):
             return func.decompose(*args, **kwargs)
         call: Any = map_aggregate((args, kwargs), lambda arg: arg.resolve() if isinstance(arg, LazyWeight) else arg)
-        return func(*reconcile(func, call[0], torch.Tensor.to), **call[1])
+        return func(*reconcile(func, call[0], _cast), **call[1])
 
     def _view(self, like: torch.Tensor) -> "LazyWeight":
         with torch.inference_mode(False):  # Autograd is about to give it the weight's version counter.
@@ -343,12 +352,13 @@ class LazyWeight(torch.Tensor):
 
     def _edit(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> "LazyWeight":
         """An elementwise edit by constants, such as a clamp, means the same on each copy and on each shard."""
+        LazyWeight.interventions += 1
         slot = self.zfx_place.slot
         state = self.zfx_place.gatherer.store.states[self.zfx_place.bucket]
         uses_tensors = any(isinstance(arg, torch.Tensor) for arg in (*args[1:], *kwargs.values()))
         covers_all = self.numel() == state.bucket.slots[slot].numel
         if uses_tensors or not covers_all or torch.Tag.pointwise not in func.tags:
-            raise self._refusal()
+            raise edit_refused(self.zfx_place.name)
         copies = [self.resolve()]
         shards = [] if state.keeps_weights_whole else [state.weight]
         for buffer in shards + ([] if state.master is state.weight else [state.master]):
@@ -357,9 +367,7 @@ class LazyWeight(torch.Tensor):
             func(copy, *args[1:], **kwargs)
         return self
 
-    def _refusal(self) -> ZfxError:
-        name = self.zfx_place.name
-        return ZfxError(
-            f"The model changes {name} in place while it runs, in a way that may differ between ranks. "
-            "Compute a new tensor from the weight instead, or edit it between steps inside zfx.gathered."
-        )
+
+def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    LazyWeight.interventions += 1
+    return tensor.to(dtype)
