@@ -6,7 +6,7 @@ from dataclasses import replace
 from torch.fx import Graph
 
 from zfx.errors import OptionError
-from zfx.ir.graph import copy_graph
+from zfx.ir.graph import copy_graph, with_sizes
 from zfx.ir.pass_spec import BUILT_IN, PassSpec
 from zfx.ir.setting import Accumulation, Pass, Setting
 from zfx.ir.skeleton import StateTypes, declared_state, skeleton
@@ -103,7 +103,7 @@ def spec_of(name: str, rewrite: Pass, setting: Setting) -> PassSpec:
 
 def rewrite_steps(trace: Graph, setting: Setting, passes: dict[str, Pass] | None = None) -> Iterator[tuple[str, Graph]]:
     """Gives the verified graph after each pass. The next pass edits it, so copy it to keep it."""
-    graph = copy_graph(trace)
+    graph = with_sizes(trace, dict(setting.strategy.sizes)) if setting.strategy.sizes else copy_graph(trace)
     applied: list[PassSpec] = []
     summary = None
     for name, rewrite in (passes_for(setting) if passes is None else passes).items():

@@ -2,6 +2,7 @@
 
 import math
 import operator
+import sys
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property
@@ -21,6 +22,8 @@ from zfx.ir.values import Info, Phase, Role, Value
 from zfx.passes.memory.shaping import Shaper, new_body
 
 aten = torch.ops.aten
+SLICES = {"slice": 2, "slice_backward": 3}
+"""With the position of their start, which the end and the step follow."""
 
 
 class Untileable(Exception):
@@ -174,7 +177,7 @@ class Region:
         if node.target is operator.getitem:
             node, item = operands(node)
         split = follow(node, axis, through, item) if node.op == "call_function" else None
-        if split is None and self.selects and name_of(node) in ("slice", "slice_backward") and axis == Axis(axis.dims):
+        if split is None and self.selects and name_of(node) in SLICES and axis == Axis(axis.dims):
             self.selections.append(node)
             return self.pass_on(node, operands(node)[0], axis)
         if isinstance(info(node).result, tuple) and any(user.target is not operator.getitem for user in node.users):
@@ -346,6 +349,8 @@ class Region:
             return body.reshape(read(operands(node)[0], node), sizes_of(parts[0]))
         if name in SHAPES:
             args[SHAPES[name]] = None
+        if name in SLICES and sizes_of(value_of(node)) == sizes_of(value_of(args[0])):
+            args[SLICES[name] :] = 0, sys.maxsize, 1  # Its bounds may be a sequence's, and a tile spans several.
         args, kwargs = torch.fx.map_arg((args, kwargs), lambda source: read(source, node))
         args = list(args)
         if name in SHAPES:

@@ -13,7 +13,7 @@ from torch.fx import Graph, Node
 
 from zfx.ir import ops
 from zfx.ir.effects import is_pure, is_view, remove_dead_code, written_by
-from zfx.ir.graph import erase, find, info, operands, phase_of, tensors_in, value_of
+from zfx.ir.graph import SIZE_NAMESPACE, erase, find, info, operands, phase_of, tensors_in, value_of
 from zfx.ir.pass_spec import Property, declare
 from zfx.ir.setting import Setting
 from zfx.ir.tokens import ATTENTIONS, Axis, follow, name_of
@@ -34,8 +34,7 @@ MOST_REPEATED = 16  # nodes that a loop repeats to spare one input
 def tile(graph: Graph, setting: Setting) -> Graph:
     strategy = setting.strategy
     is_asked = strategy.tiles_all or strategy.tile is not None
-    # Blocks are narrower than a head, so their tiles can be longer, which costs less time.
-    rows = strategy.tile or tile_rows(setting) * (1 if strategy.tiles_all else 4)
+    rows = _rows(setting)
     fewest = 2 if is_asked else FEWEST_TILES * rows
     projections = [node for node in find(graph, *PROJECTIONS) if _projects(node) and value_of(node).shape[0] >= fewest]
     for item in find(graph, operator.getitem) if projections or is_asked else ():
@@ -49,6 +48,19 @@ def tile(graph: Graph, setting: Setting) -> Graph:
             tokens.flood(tokens.add(node, Axis((0,))))
         _tile_all(tokens, rows, setting)
     return graph
+
+
+def _rows(setting: Setting) -> int:
+    """Blocks are narrower than a head, so their tiles can be longer, which costs less time."""
+    return setting.strategy.tile or tile_rows(setting) * (1 if setting.strategy.tiles_all else 4)
+
+
+def outgrows(trace: Graph, setting: Setting) -> Callable[[dict[str, int]], bool]:
+    """Gives a test of whether a call is long enough for tiles where the traced one wasn't."""
+    fewest, values = FEWEST_TILES * _rows(setting), map(value_of, filter(_projects, find(trace, *PROJECTIONS)))
+    lengths = {value.symbolic_shape[0] for value in values if value.symbolic_shape and value.shape[0] < fewest}
+    codes = [compile(length, "<length>", "eval") for length in lengths]
+    return lambda sizes: any(eval(code, SIZE_NAMESPACE | sizes) >= fewest for code in codes)
 
 
 def _projects(node: Node) -> bool:

@@ -48,6 +48,15 @@ def tile_head(graph: Graph, setting: Setting) -> Graph:
     return graph
 
 
+def untiled_head(trace: Graph, rewritten: Graph, setting: Setting) -> str | None:
+    """The module of a training step's last projection, if that is large and ends up in no loop."""
+    last = find(trace, *PROJECTIONS, phase=Phase.FORWARD)[-1:]
+    if not last or not _is_large(last[0], setting) or not find(trace, ops.gradient):
+        return None
+    module = info(last[0]).module
+    return None if any(info(loop).module == module for loop in find(rewritten, ops.loop)) else module
+
+
 def _is_large(projection: Node, setting: Setting) -> bool:
     """Where lengths vary, ranks must choose alike whatever theirs is, since backward then gathers fewer weights."""
     value, width = value_of(projection), value_of(projection.args[-1]).shape[0]

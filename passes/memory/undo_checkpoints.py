@@ -53,4 +53,8 @@ def repetitions(graph: Graph) -> dict[Node, Node]:
         for node, twin in twins.items()
         if phase_of(node) is Phase.BACKWARD and aliases.root(twin) not in outputs and survey.is_final(twin, twin.next)
     }
+    # What backward goes on to change in place has to be its own.
+    writers = (node for node in graph.nodes if node not in found)
+    changed = {aliases.root(target) for writer in writers for target in written_by(writer)}
+    found = {node: twin for node, twin in found.items() if aliases.root(node) not in changed}
     return found if any(not is_view(node) and operands(node) and node.target is not ops.size for node in found) else {}

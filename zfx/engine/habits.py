@@ -1,4 +1,4 @@
-"""Learns what callers do with the logits of a tiled head, so that those that are needed aren't made twice."""
+"""Learns what a trace doesn't tell: how long calls get, and what callers do with the logits of a tiled head."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -11,7 +11,8 @@ from zfx import torch_private
 from zfx.capture.trace import Trace
 from zfx.ir import ops
 from zfx.ir.graph import find, operands
-from zfx.ir.setting import Logits
+from zfx.ir.setting import Logits, Setting
+from zfx.passes.memory.tile import outgrows
 from zfx.runtime.deferred import Deferred
 
 CALLS_UNTIL_DOUBT = 200  # Logits that are built show no reads, so now and then they are deferred again.
@@ -40,17 +41,25 @@ class Habit:
 
 
 class Habits:
-    """Training and evaluation have one each."""
-
     def __init__(self) -> None:
-        self._habits = {False: Habit(), True: Habit()}
+        self._habits = {False: Habit(), True: Habit()}  # in evaluation and in training
+        self._outgrows: WeakKeyDictionary[Trace, Callable[[dict[str, int]], bool]] = WeakKeyDictionary()
+        self._grown: WeakKeyDictionary[Trace, tuple[tuple[str, int], ...]] = WeakKeyDictionary()
         self._shown: WeakKeyDictionary[Graph, frozenset[int]] = WeakKeyDictionary()
 
     def logits_for(self, trace: Trace) -> Logits:
         # A checkpoint around the model needs its recomputation to save what its forward saved.
-        return (
-            Logits.READ if torch_private.has_saved_tensor_hooks() else self._habits[bool(trace.differentiable)].logits
-        )
+        if torch_private.has_saved_tensor_hooks():
+            return Logits.DEFERRED
+        return self._habits[bool(trace.differentiable)].logits
+
+    def sizes_for(self, trace: Trace, sizes: dict[str, int], setting: Setting) -> tuple[tuple[str, int], ...]:
+        """Those of the first long call. They stay, so that ranks with ragged batches come to run the same program."""
+        if trace not in self._outgrows:
+            self._outgrows[trace] = outgrows(trace.graph, setting)
+        if self._outgrows[trace](sizes):
+            return self._grown.setdefault(trace, tuple(sizes.items()))
+        return () if torch_private.has_saved_tensor_hooks() else self._grown.get(trace, ())
 
     def watch(self, trace: Trace, graph: Graph, outputs: list[Any]) -> Callable[[Iterable[int]], None]:
         """Follows one forward. Gives what is to be told which outputs got a gradient."""

@@ -109,7 +109,8 @@ class Budget:
     def strategy_for(self, trace: Trace, sizes: dict[str, int]) -> Strategy:
         logits, usual = self.habits.logits_for(trace), self.engine.setting.strategy
         if self._limit is None:
-            return usual if logits == usual.logits else replace(usual, logits=logits)
+            grown = self.habits.sizes_for(trace, sizes, self.engine.setting)
+            return usual if logits == usual.logits and not grown else replace(usual, logits=logits, sizes=grown)
         known = [fit for fit in self._fitting.get(trace, ()) if _within(sizes, fit.sizes)]
         if not known:
             return replace(self._placement(), logits=logits)

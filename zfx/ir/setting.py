@@ -56,6 +56,8 @@ class Strategy:
     logits: Logits = Logits.DEFERRED
     tile: int | None = None
     """Tokens in a tile. If it is set, whatever can be tiled or offloaded is, however small."""
+    sizes: tuple[tuple[str, int], ...] = ()
+    """The symbols' values by which passes judge what pays, where calls have outgrown the one that was traced."""
 
     @classmethod
     def as_asked(cls, options: Options, layout: Layout) -> "Strategy":

@@ -9,8 +9,14 @@ from torch.fx import Graph
 from zfx.capture.untraceable import Opaque
 from zfx.ir.graph import with_sizes
 from zfx.ir.setting import Setting
+from zfx.passes.memory.tile_head import untiled_head
 from zfx.pipeline import rewrite_steps
 from zfx.planning.simulate import Simulation, simulate
+
+UNTILED = (
+    "Not tiled: the logits of {}. That needs one graph with the loss in it, a loss that treats tokens independently, "
+    "and no other gradient for the logits."
+)
 
 
 @dataclass(eq=False)
@@ -24,6 +30,10 @@ class Step:
     accumulating: bool = False
     opaque: list[Opaque] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if (head := untiled_head(self.trace, self.rewritten, self.setting)) is not None:
+            self.notes.insert(0, UNTILED.format(head or "the root"))
 
     @cached_property
     def simulation(self) -> Simulation:
