@@ -18,7 +18,7 @@ MOST_LAYOUTS = 64
 
 
 class _Call(NamedTuple):
-    kernel: Callable[..., Any]
+    kernel: Callable[[list[Any]], Any]
     arguments: Sequence[Any]
     results: Sequence[Any]
 
@@ -27,30 +27,39 @@ class _Compiled:
     def __init__(self, segment: Segment) -> None:
         self._function = torch.compile(segment.eager, fullgraph=True, dynamic=segment.is_symbolic, backend=self._build)
         self._shortcuts: dict[tuple, Callable[[Sequence[Any]], Any]] = {}
-        self._calls: list[_Call] = []
+        self._calls: list[_Call] | None = None
+        """While torch.compile runs, the layers beneath it that have returned. The innermost is first."""
 
     def _build(self, module: torch.fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
         with progress.working("building fused kernels, which later runs find on disk"):
             kernel = torch_private.inductor(module, examples)
+        torch_private.wrap_generated_code(kernel, self._watched)
+        watched = self._watched(lambda arguments: kernel(*arguments))
+        return lambda *arguments: watched(list(arguments))
 
-        def watched(*arguments: Any) -> Any:
-            self._calls.append(_Call(kernel, arguments, kernel(*arguments)))
-            return self._calls[-1].results
+    def _watched(self, kernel: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+        def watched(arguments: list[Any]) -> Any:
+            call = _Call(kernel, tuple(arguments), kernel(arguments))
+            if self._calls is not None:
+                self._calls.append(call)
+            return call.results
 
         return watched
 
     def __call__(self, inputs: Sequence[Any]) -> Any:
-        layout = tuple((x.shape, x.stride(), x.dtype, x.device) if isinstance(x, torch.Tensor) else x for x in inputs)
-        if layout in self._shortcuts:
-            return self._shortcuts[layout](inputs)
+        layout = tuple([(x.shape, x.stride(), x.dtype, x.device) if isinstance(x, torch.Tensor) else x for x in inputs])
+        if shortcut := self._shortcuts.get(layout):
+            return shortcut(inputs)
+        inputs = [x.detach() if getattr(x, "requires_grad", False) else x for x in inputs]
+        calls = self._calls = []
         try:
             results = self._function(*inputs)
-            if len(self._calls) == 1 and (shortcut := _shortcut(self._calls[0], inputs, results)):
-                if len(self._shortcuts) == MOST_LAYOUTS:
-                    self._shortcuts.clear()
-                self._shortcuts[layout] = shortcut
         finally:
-            self._calls.clear()
+            self._calls = None
+        if shortcut := next(filter(None, (_shortcut(call, inputs, results) for call in calls)), None):
+            if len(self._shortcuts) == MOST_LAYOUTS:
+                self._shortcuts.clear()
+            self._shortcuts[layout] = shortcut
         return results
 
 
@@ -65,8 +74,8 @@ def _shortcut(call: _Call, inputs: Sequence[Any], results: Sequence[Any]) -> Cal
     kernel, order = call.kernel, [made[id(result)] for result in results]
 
     def run(inputs: Sequence[Any]) -> Any:
-        outputs = kernel(*[size if place is None else inputs[place] for place, size in sources])
-        return tuple(outputs[place] for place in order)
+        outputs = kernel([size if place is None else inputs[place] for place, size in sources])
+        return [outputs[place] for place in order]
 
     return run
 
@@ -86,7 +95,7 @@ def run_segment(segment: Segment, *inputs: Any) -> Any:
     if segment.key not in _COMPILED:
         _COMPILED[segment.key] = _Compiled(segment)
     try:
-        return _COMPILED[segment.key]([x.detach() if getattr(x, "requires_grad", False) else x for x in inputs])
+        return _COMPILED[segment.key](inputs)
     except torch_private.compile_errors() as error:
         reason = " ".join(f"{type(error).__name__}: {str(error).strip()}".splitlines()[:2]).strip()
         if not _REFUSALS:

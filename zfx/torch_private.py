@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import inspect
 import logging
 import math
 import weakref
@@ -58,9 +59,15 @@ def op_schema(op: Any) -> Any:
     return op._schema if isinstance(op, torch._ops.OpOverload) else None
 
 
+# Common ops whose function in torch takes the same arguments, and parses them in half the time.
+_HAVE_BINDINGS = """mm mm.out addmm addmm.out bmm t transpose.int permute reshape unsqueeze cat clone neg rsqrt
+    add.Tensor sub.Tensor mul.Tensor mul.Scalar div.Tensor div.Scalar pow.Tensor_Scalar mean.dim sum.dim_IntList"""
+_BINDINGS = {f"aten::{name}": getattr(torch, name.partition(".")[0]) for name in _HAVE_BINDINGS.split()}
+
+
 def fast_callable(op: Any) -> Callable[..., Any]:
     """The op without its Python wrapper."""
-    return op._op if isinstance(op, torch._ops.OpOverload) else op
+    return _BINDINGS.get(op.name(), op._op) if isinstance(op, torch._ops.OpOverload) else op
 
 
 def is_composite(op: Any) -> bool:
@@ -274,6 +281,16 @@ def hook_leaf(leaf: torch.Tensor, hook: Callable[..., Any]) -> None:
 def stream_handle(device: int) -> int:
     """The driver's handle of the current stream."""
     return torch._C._cuda_getCurrentRawStream(device)
+
+
+def current_stream(device: int) -> "torch.cuda.Stream":
+    """One object for each stream."""
+    return _stream(*torch._C._cuda_getCurrentStream(device))
+
+
+@functools.cache
+def _stream(number: int, device: int, kind: int) -> "torch.cuda.Stream":
+    return torch.cuda.Stream(stream_id=number, device_index=device, device_type=kind)
 
 
 def run_on_stream(stream: "torch.cuda.Stream", work: Callable[[], object]) -> None:
@@ -521,6 +538,15 @@ def inductor(module: torch.fx.GraphModule, examples: list[Any]) -> Callable[...,
 
     kernel: Any = compile_fx(module, examples)
     return kernel
+
+
+def wrap_generated_code(kernel: Callable[..., Any], wrap: Callable[[Any], Any]) -> None:
+    """Wraps the function that Inductor wrote, beneath AOTAutograd's layers. It takes a list, which it empties."""
+    from torch._inductor.output_code import CompiledFxGraph
+
+    graph = inspect.unwrap(kernel, stop=lambda layer: isinstance(layer, CompiledFxGraph))
+    if isinstance(graph, CompiledFxGraph):
+        graph.current_callable = wrap(graph.current_callable)
 
 
 def compile_errors() -> tuple[type[Exception], ...]:

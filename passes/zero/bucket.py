@@ -9,6 +9,7 @@ from zfx.ir import ops
 from zfx.ir.graph import Cursor, erase, find, info, operands, phase_of, substitute
 from zfx.ir.layout import Bucket
 from zfx.ir.pass_spec import Property, declare
+from zfx.ir.roofline import LEFT_FACTOR
 from zfx.ir.setting import Setting
 from zfx.ir.values import Form, Phase, Role, Value
 
@@ -42,6 +43,11 @@ def _unpack_weights(graph: Graph, setting: Setting) -> None:
 
 
 def _pack_gradients(graph: Graph, setting: Setting) -> None:
+    for node in find(graph, ops.gradient):
+        # Autograd puts the matmul for a layer's input between the one for its weight and that gradient's arrival.
+        source = operands(node)[0]
+        if source.target in LEFT_FACTOR and len(source.users) == 1 and phase_of(source) is Phase.BACKWARD:
+            source.append(node)
     members: dict[int, list[Node]] = defaultdict(list)
     for node in find(graph, ops.gradient):
         members[setting.layout.places[operands(node)[1]][0].index].append(node)

@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 
+from zfx import torch_private
+
 ORDERED_BY_NCCL = "NCCL_LAUNCH_ORDER_IMPLICIT"
 
 
@@ -26,12 +28,12 @@ class LaunchOrder:
 
     def admit(self, group: Any, kind: Hashable) -> None:
         """Comes just before a collective on the current stream. Those of one `kind` take the same algorithm."""
-        known, stream = self._known.setdefault(group, set()), torch.cuda.current_stream(self._device.index)
+        known, stream = self._known.setdefault(group, set()), torch_private.current_stream(self._device.index)
         if kind not in known:
             # NCCL connects an algorithm at its first use. That allocates, and must not meet another group's kernels.
             known.add(kind)
             torch.cuda.synchronize(self._device)
-        elif not self._is_implicit and self._latest is not None and self._latest != stream:
+        elif not self._is_implicit and self._latest is not None and self._latest is not stream:
             stream.wait_stream(self._latest)
         self._latest = stream
 

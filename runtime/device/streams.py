@@ -135,7 +135,7 @@ class CudaStream:
         self._device, self._own, self._failure = device, own, failure
 
     def _stream(self) -> "torch.cuda.Stream":
-        return torch.cuda.current_stream(self._device.index) if self._own is None else self._own
+        return torch_private.current_stream(self._device.index) if self._own is None else self._own
 
     def submit(self, work: Work) -> None:
         if self._own is None:

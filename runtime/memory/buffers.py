@@ -51,6 +51,7 @@ class Tables:
         self.bucket, self.part = bucket, part
         self.everything: Span = (0, bucket.shard_numel)
         self._tables: dict[Hashable, Table] = {}
+        self._views: dict[Hashable, tuple[torch.Size, tuple[int, ...], int]] = {}
 
     def place(self, slot: Slot, base: int | None, part: int | None = None) -> int:
         """Where a rank's rows of a parameter start, in a buffer with this base."""
@@ -100,9 +101,12 @@ class Tables:
 
     def view(self, buffer: Buffer, index: int, tensor: torch.Tensor) -> torch.Tensor:
         """This rank's rows of one parameter, taken from `tensor`, an alias of the buffer's."""
-        slot = self.bucket.slots[index]
-        start = self.place(slot, buffer.base)
-        return tensor[start : start + slot.length(self.part)].view(slot.shard_shape(self.part))
+        if (key := (index, buffer.base)) not in self._views:  # Each step makes a view for each gradient.
+            slot = self.bucket.slots[index]
+            like = torch.empty(slot.shard_shape(self.part), device="meta")
+            self._views[key] = like.shape, like.stride(), self.place(slot, buffer.base)
+        shape, strides, start = self._views[key]
+        return tensor.as_strided(shape, strides, tensor.storage_offset() + start)
 
 
 def transfer(source: Buffer, target: Buffer, tables: Tables) -> None:
