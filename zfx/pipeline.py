@@ -15,6 +15,8 @@ from zfx.passes.compute.cross_entropy import cross_entropy
 from zfx.passes.compute.decompose import decompose
 from zfx.passes.compute.fuse import fuse
 from zfx.passes.compute.fuse_loops import fuse_loops
+from zfx.passes.compute.in_place import in_place
+from zfx.passes.compute.low_rank import low_rank
 from zfx.passes.compute.prune import prune
 from zfx.passes.compute.scatter_rows import scatter_rows
 from zfx.passes.compute.simplify import simplify
@@ -56,6 +58,7 @@ def built_in_passes(setting: Setting) -> dict[str, Pass]:
         (recompute_elementwise, setting.options.fuse),
         (prune, True),
         (tile, True),
+        (low_rank, True),
         (bucket, True),
         (scatter_rows, True),
         (precision, True),
@@ -73,6 +76,7 @@ def built_in_passes(setting: Setting) -> dict[str, Pass]:
         (fuse, setting.options.fuse),
         (fuse_loops, setting.options.fuse),
         (offload_activations, bool(strategy.offloaded_activations)),
+        (in_place, True),
     ]
     return {rewrite.__name__: rewrite for rewrite, applies in table if applies}
 

@@ -20,7 +20,7 @@ from torch.distributed.tensor import DeviceMesh, DTensor, Placement, Shard
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.optim._muon import _adjust_lr, _zeropower_via_newtonschulz
 from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
 
 __all__ = [
     "DataDependentOutputException",
@@ -68,6 +68,11 @@ _BINDINGS = {f"aten::{name}": getattr(torch, name.partition(".")[0]) for name in
 def fast_callable(op: Any) -> Callable[..., Any]:
     """The op without its Python wrapper."""
     return _BINDINGS.get(op.name(), op._op) if isinstance(op, torch._ops.OpOverload) else op
+
+
+def set_operands(node: Any, args: tuple, kwargs: dict[str, Any]) -> None:
+    """`create_node` and the node's setters each take several times as long as this, in Python."""
+    node._update_args_kwargs(args, kwargs)
 
 
 def is_composite(op: Any) -> bool:
@@ -395,6 +400,14 @@ def on_hooks(function: Any, callback: Callable[[Any, dict[int, Any]], None]) -> 
 
 def has_saved_tensor_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def only_records(mode: Any) -> bool:
+    """Whether nothing but this dispatch mode, autograd and torch's own checkpointing sees the ops that run."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    sees_saves = hooks is not None and getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint"
+    is_alone = _get_current_dispatch_mode_stack() == [mode] and not torch._C._len_torch_function_stack()
+    return is_alone and not (sees_saves or is_transforming() or torch.is_inference_mode_enabled())
 
 
 def is_transforming() -> bool:

@@ -6,7 +6,7 @@ import torch
 from torch.fx import Graph, Node
 
 from zfx.ir import ops
-from zfx.ir.effects import Aliases, is_pure, remove_dead_code
+from zfx.ir.effects import Aliases, is_pointwise, is_pure, remove_dead_code
 from zfx.ir.graph import find, operands, phase_of, substitute, value_of
 from zfx.ir.pass_spec import declare
 from zfx.ir.setting import Setting
@@ -15,6 +15,7 @@ from zfx.ir.values import Phase
 aten = torch.ops.aten
 IDENTITIES = (aten.detach.default, aten.alias.default)
 RESHAPES = (aten.view.default, aten.reshape.default)
+SCALINGS = (aten.mul.Tensor, aten.div.Tensor)
 KEEP_VALUES_IF_SHAPE_STAYS = (*RESHAPES, aten.expand.default)
 
 
@@ -29,6 +30,8 @@ def simplify(graph: Graph, setting: Setting) -> Graph:
         if node.target in RESHAPES:
             _skip_inner_reshape(node)
         same = _equivalent_input(node)
+        if same is None and _scales_by_one(node) and outputs.isdisjoint((node, node.args[0])):
+            same = operands(node)[0]
         # Backward repeats forward on purpose under checkpointing, and callers may change outputs in place.
         if same is None and phase_of(node) is Phase.FORWARD and aliases.root(node) not in outputs:
             same = seen.setdefault(f"{node.target}{node.args}{node.kwargs}", node)
@@ -54,6 +57,14 @@ def _equivalent_input(node: Node) -> Node | None:
     if node.target is aten.t.default and source.target is aten.t.default:
         return source.args[0]
     return None
+
+
+def _scales_by_one(node: Node) -> bool:
+    """Of an operand that is laid out as the result would be, and that no caller sees."""
+    if node.target not in SCALINGS or type(node.args[1]) not in (int, float) or node.args[1] != 1:
+        return False
+    source = node.args[0]
+    return isinstance(source, Node) and is_pointwise(source) and value_of(source) == value_of(node)
 
 
 def _shape(node: Node) -> tuple[Any, ...]:

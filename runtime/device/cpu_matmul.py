@@ -42,7 +42,7 @@ def _tiles(length: int, size: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, length, size)]
 
 
-def _tiled(bias: Tensor | None, left: Tensor, right: Tensor, out: Tensor | None) -> Tensor:
+def _tiled(bias: Tensor | None, left: Tensor, right: Tensor, out: Tensor | None, alpha: float = 1) -> Tensor:
     out = left.new_empty(len(left), right.shape[1]) if out is None else out
     first, *others = _tiles(len(right), TILE)
     for rows in _tiles(len(left), TILE):
@@ -51,6 +51,8 @@ def _tiled(bias: Tensor | None, left: Tensor, right: Tensor, out: Tensor | None)
             total = torch.mm(leading, right[first, columns].float())
             for terms in others:
                 total.addmm_(left[rows, terms].float(), right[terms, columns].float())
+            if alpha != 1:
+                total.mul_(alpha)
             out[rows, columns] = total if bias is None else total.add_(bias.expand_as(out)[rows, columns])
     return out
 
@@ -60,9 +62,15 @@ def mm(left: Tensor, right: Tensor, *, out: Tensor | None = None) -> Tensor:
 
 
 def addmm(bias: Tensor, left: Tensor, right: Tensor, *, out: Tensor | None = None, **factors: Any) -> Tensor:
-    if factors or not _is_worthwhile(left, right):
+    if "beta" in factors or not _is_worthwhile(left, right):
         return torch.addmm(bias, left, right, out=out, **factors)
-    return _tiled(bias, left, right, out)
+    return _tiled(bias, left, right, out, **factors)
+
+
+def addmm_(total: Tensor, left: Tensor, right: Tensor, **factors: Any) -> Tensor:
+    if "beta" in factors or not _is_worthwhile(left, right):
+        return total.addmm_(left, right, **factors)
+    return _tiled(total, left, right, total, **factors)
 
 
 def bmm(left: Tensor, right: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -97,6 +105,7 @@ def attention_backward(incoming: Tensor, *args: Any, **kwargs: Any) -> tuple[Ten
 WIDENED: dict[Any, Callable[..., Any]] = {
     aten.mm.default: mm,
     aten.addmm.default: addmm,
+    aten.addmm_.default: addmm_,
     aten.bmm.default: bmm,
     aten.matmul.default: matmul,
     ATTENTION_BACKWARD: attention_backward,

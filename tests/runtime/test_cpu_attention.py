@@ -1,11 +1,15 @@
 """Attention over packed documents gives the masked kernel's result, for the sum of their squares."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
 from torch.nn.functional import scaled_dot_product_attention
 
+import zfx
 from tests.training import check_parity
+from zfx.runtime.device import cpu_matmul
 
 LENGTH = 256
 
@@ -14,9 +18,10 @@ class Attends(nn.Linear):
     def __init__(self):
         super().__init__(8, 128)
 
-    def forward(self, x, mask):
+    def forward(self, x, mask, kept=None):
         query, key, value = super().forward(x).unflatten(2, (8, 16)).transpose(1, 2).split([4, 2, 2], 1)
-        return scaled_dot_product_attention(query, key, value, mask, scale=0.3, enable_gqa=True).square().mean()
+        result = scaled_dot_product_attention(query, key, value, mask, scale=0.3, enable_gqa=True)
+        return (result if kept is None else result * kept[:, None, :, None]).square().mean()
 
 
 def packed(*rows):
@@ -46,3 +51,26 @@ def test_only_whole_documents_are_split(name):
         model(torch.ones(2, LENGTH, 8), mask).backward()
     shapes = [event.input_shapes[0] for event in profile.events() if "flash_attention" in event.name]
     assert sum(rows * length**2 for rows, _, length, _ in shapes) == 2 * scores
+
+
+@pytest.mark.parametrize("is_left", [False, True])
+def test_padding_costs_neither_keys_nor_gradients(is_left):
+    kept = torch.arange(LENGTH) < torch.tensor([[100], [LENGTH], [0]])
+    kept = kept.flip(1) if is_left else kept
+    mask = kept[:, None, None].expand(-1, 1, LENGTH, -1).tril()
+    model = check_parity(
+        Attends, lambda g, *_: torch.randn(3, LENGTH, 8, generator=g), lambda m, x: m(x, mask, kept), steps=1
+    )
+    with torch.profiler.profile(record_shapes=True) as profile:
+        model(torch.randn(3, LENGTH, 8), mask, kept).backward()
+    shapes = [event.input_shapes for event in profile.events() if "flash_attention" in event.name]
+    lengths = [(query[2], key[2]) for query, _, key, *_ in shapes]
+    assert (lengths[0], lengths[3]) == ((LENGTH, 100), (100, 100))
+
+
+def test_backward_is_widened_where_the_processor_needs_it():
+    with mock.patch.object(cpu_matmul, "widened_dtypes", return_value={torch.bfloat16}):
+        loss = zfx.compile(Attends(), precision="bf16")(torch.ones(2, LENGTH, 8), TWO_ROWS.tril())
+        with torch.profiler.profile(record_shapes=True) as profile:
+            loss.backward()
+    assert {event.input_dtypes[0] for event in profile.events() if "flash_attention" in event.name} == {"float"}

@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import zfx
-from tests.training import check_parity, compiled_regions, opaque_regions, seeded, traces_made
+from tests.training import check_parity, compiled_regions, opaque_regions, rank_and_size, seeded, traces_made
 from tests.zfx.test_fusion import segments_of, uncompiled_segments
 from zfx import progress
 from zfx.capture import cache, ledger
@@ -55,6 +56,7 @@ READINGS = {
     "where": (lambda self, y, ids: y[torch.where(ids != 1)[0]], 2),
     "repeat_interleave": (lambda self, y, ids: y.repeat_interleave(ids, 0), 2),
     "length": (lambda self, y, ids: y[: (ids != 1).sum().item()], 2),
+    "bound": (lambda self, y, ids: y[: (ids != 1).sum(), :3], 2),
     "float": (lambda self, y, ids: y * ids.float().mean().item(), 2),
     "edited": (edited_before_reading, 2),
     "checkpoint": (lambda self, y, ids: checkpoint(lambda y: y[ids != 1].sin(), y, use_reentrant=False), 2),
@@ -119,7 +121,15 @@ def looks_up(self, y, ids, n, **_):
         return y
 
 
+def divides(self, y, ids, n, **_):
+    try:
+        return y * (1 / (n - 6))
+    except ZeroDivisionError:
+        return y
+
+
 NUMBERS = {
+    "zero": (divides, None),
     "match": (matches, None),
     "key": (looks_up, None),
     "hasattr": (lambda self, y, ids, n, **_: y.sin() if hasattr(n, "denominator") else y, None),
@@ -291,6 +301,47 @@ def test_a_model_under_a_memory_budget_never_waits_to_be_traced(monkeypatch):
         model.mode = "x" * (step + 1)
         model(torch.ones(12, 4)).backward()
     assert traces_made(model) == 4 and not opaque_regions(model)
+
+
+def ranks_afford_other_traces(stage):
+    def make_model():
+        model = llama()
+        model.gradient_checkpointing_enable()
+        return model
+
+    def make_batch(generator, step, rank):
+        ids = torch.randint(0, 32, (2, 5 + step), generator=generator)
+        return {"input_ids": ids, "labels": ids, "attention_mask": torch.ones_like(ids).tril(3 + step // 3 * 9)}
+
+    answers = [iter([1, 0, 0, 1, 0, 0, 0, 1]), iter([0, 0, 1, 0, 0, 0, 1, 1])][rank_and_size()[0]]
+    with mock.patch.object(ledger.Ledger, "affords", lambda *_: next(answers, 1)):
+        model = check_parity(
+            make_model, make_batch, lambda m, b: m(**b).loss, steps=6, micro_batches=2, no_sync=True, stage=stage
+        )
+    return list(answers), list(opaque_regions(model))
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+def test_ranks_may_run_eagerly_at_different_steps(ranks, stage):
+    assert ranks(2).run(ranks_afford_other_traces, stage) == [([], [])] * 2
+
+
+def test_hooks_on_saved_tensors_keep_no_module_waiting(monkeypatch):
+    model, answers = zfx.compile(Applies(lambda self, y, ids: y)), iter([False])
+    optimizer = zfx.optim.SGD(model.parameters(), lr=0.1)
+    monkeypatch.setattr(ledger.Ledger, "affords", lambda *_: next(answers, True))
+    for is_eager in (True, False):
+        with torch.autograd.graph.save_on_cpu():
+            model(torch.ones(3, 4), None).backward()
+        optimizer.step()
+        assert bool(opaque_regions(model)) == is_eager
+
+
+def test_a_deterministic_run_does_not_go_by_the_clock(monkeypatch):
+    for name, value in {"FREE_CALLS": 1, "SMALL_CHANGE": 0.0, "SAVED_SHARE": 0.0, "WAITING_SHARE": 0.0}.items():
+        monkeypatch.setattr(ledger, name, value)
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+    assert traces_made(check_blocks(lambda model, step: setattr(model, "mode", "x" * (step + 1)), steps=4)) == 4
 
 
 def test_a_module_that_changed_too_often_is_tried_again(monkeypatch):

@@ -53,7 +53,7 @@ class Step(NamedTuple):
     slots: slice
     """Where its operands are among the frame's locals and stack."""
     detail: Any
-    """The name that it reads or writes, or a call's keywords."""
+    """The name that it reads or writes, its operator, or a call's keywords."""
 
 
 # For each action, the instructions that take it, and how many operands they have.
@@ -130,6 +130,8 @@ def _step(code: CodeType, instruction: dis.Instruction, top: int, keywords: tupl
         action, count = Action.CALL_UNPACKED, 4 if VERSION >= (3, 14) else 3 + (argument & 1)
     elif name == "BINARY_OP" and instruction.argrepr == "[]":
         action = Action.ITEM
+    elif name == "BINARY_OP":
+        return Step(action, slice(top - count, top), instruction.argrepr.removesuffix("="))
     elif name == "FORMAT_VALUE":
         count += bool(argument & 4)
     elif instruction.argrepr in ("INTRINSIC_LIST_TO_TUPLE", "INTRINSIC_STOPITERATION_ERROR"):
@@ -215,7 +217,7 @@ Tracer = Callable[[FrameType, str, Any], Any]
 
 
 @contextlib.contextmanager
-def tracing(on_call: Tracer) -> Iterator[None]:
+def tracing(on_call: Tracer | None) -> Iterator[None]:
     previous, frame = sys.gettrace(), sys._getframe()
     frame.f_trace_opcodes = True  # Python 3.12 announces instructions only if some frame has asked before.
     del frame

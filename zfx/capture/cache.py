@@ -16,7 +16,8 @@ from zfx.capture.identity import Kept, KnowsByIdentity, kept_among
 from zfx.capture.interception import Entry
 from zfx.capture.snapshot import Snapshot
 from zfx.capture.symbols import Change, Dimension, Numbers, Sizes, can_vary
-from zfx.capture.trace import Trace, Weights, capture, torch_modes
+from zfx.capture.trace import Trace, capture
+from zfx.capture.tracer import Weights, torch_modes
 from zfx.capture.trees import Arguments, memory_order
 from zfx.capture.untraceable import Opaque, Postponed, Untraceable, user_line
 
@@ -51,6 +52,8 @@ class TraceCache:
         self._shapes_may_vary = self._numbers_may_vary = True
         self._awaited: list[Opaque] = []
         """Refusals inside checkpoints, whose recomputation is still to come. It must run as its forward did."""
+        self._awaited_in = 0
+        """The step to which they belong. Other hooks on saved tensors look like checkpoints, and recompute nothing."""
 
     def find(self, arguments: Arguments, weights: Weights) -> tuple[Trace, Sizes] | Opaque:
         self.calls += 1
@@ -112,6 +115,8 @@ class TraceCache:
     def _refusal(self, cause: Change) -> Opaque | None:
         """Why the call runs eagerly for now."""
         name, in_backward = self.entry.name, torch_private.in_backward()
+        if (step := self.entry.interception.ledger.steps) != self._awaited_in:
+            self._awaited, self._awaited_in = [], step
         if self._awaited:
             refusal = self._awaited.pop() if in_backward else self._awaited[-1]
         else:

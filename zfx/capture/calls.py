@@ -30,6 +30,7 @@ READS_ATTRIBUTES = re.compile(r"\{[^{}:]*[.\[]")  # in a format string
 # These methods of containers don't look inside what they store or give.
 CHANGE_ONLY = ("append", "appendleft", "insert", "pop", "popleft", "popitem", "setdefault", "clear", "__setitem__")
 READ_MORE = ("__getattribute__", "__setattr__", "__delattr__", "__call__", "__reduce_ex__", "__getstate__")
+GIVE_ADDRESSES = ("id", "hash", "__hash__")
 LOOKUPS = ("get", "__getitem__", "__contains__")
 
 
@@ -102,6 +103,7 @@ class Calls:
     def _native(self, function: Any, args: list[Any], keywords: dict[str, Any]) -> bool:
         native = natives.describe(function)
         args = [*native.receiver, *args]
+        self.reads.takes_addresses |= native.name in GIVE_ADDRESSES
         if (special := self._special(native, args)) is not None:
             return bool(special(args, keywords))
         if function is torch.is_inference_mode_enabled:
@@ -133,6 +135,7 @@ class Calls:
             is_pure = natives.is_pure_class(function) or issubclass(function, torch_private.TensorBase)
         else:
             native = natives.describe(function)
+            self.reads.takes_addresses |= native.name in GIVE_ADDRESSES
             is_pure = natives.is_pure(native) and native.name not in READ_MORE
             is_pure &= native.home is not contextvars.ContextVar
         if not is_pure:

@@ -34,6 +34,18 @@ class Fake(torch.Tensor):
         """torch would ask for the number itself, and so tie the trace to it."""
         return torch.Tensor.__bool__(self if self.dtype is torch.bool else self != 0)
 
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        """So it would for a bound, as in `x[: lengths.max()]`."""
+        index = tuple(map(_with_numbers, index)) if type(index) is tuple else _with_numbers(index)
+        return torch.Tensor.__getitem__(self, index)
+
+
+def _with_numbers(part: Any) -> Any:
+    if type(part) is not slice:
+        return part
+    bounds = (part.start, part.stop, part.step)
+    return slice(*(b.item() if type(b) is Fake and b.dtype in (torch.int32, torch.int64) else b for b in bounds))
+
 
 @dataclass(eq=False, slots=True)
 class _Type:
@@ -91,6 +103,13 @@ class Fakes:
         with torch_private.without_dispatch_modes(), self.mode:
             like = torch.empty_strided(real.shape, real.stride(), dtype=real.dtype, device=device)
         return self._new(self._type_of(like))
+
+    def another(self, fake: torch.Tensor) -> Fake:
+        """Of the same type, with memory of its own."""
+        return self._new(self._made[id(fake)][1])
+
+    def type_of(self, fake: torch.Tensor) -> Hashable:
+        return self._made[id(fake)][1]
 
     def value_of(self, fake: torch.Tensor) -> Value:
         return self._made[id(fake)][1].value

@@ -162,6 +162,12 @@ def _end_forward(recorder: Recorder, values: list[Any]) -> list[Any]:
     return values
 
 
+def behind_copy(gradient: Node) -> Node:
+    """Without the defensive copy that autograd may make for a `.grad`."""
+    is_copy = gradient.target is aten.copy_.default and operands(gradient)[0].target is aten.new_empty_strided.default
+    return operands(gradient)[1] if is_copy else gradient
+
+
 def _backward(
     recorder: Recorder,
     outputs: dict[int, torch.Tensor],
@@ -185,7 +191,8 @@ def _backward(
     last_write = {aliases.root(target): node for node in order for target in written_by(node)}
     start = find(recorder.graph, ops.tangent)[0]
     for name, node in gradients.items():
-        if node.target is aten.copy_.default and operands(node)[0].target is aten.new_empty_strided.default:
-            node = operands(node)[1]  # autograd's defensive copy
+        node = behind_copy(node)
+        if node.target is aten.detach.default and operands(node)[0] in recorder.copied:
+            node = operands(node)[0]  # Autograd saw it only once its whole block was done.
         complete = max((start, node, last_write.get(aliases.root(node), node)), key=order.__getitem__)
         add_gradient(Cursor(complete.next, info(complete).phase, name.rpartition(".")[0]), node, name)

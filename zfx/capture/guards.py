@@ -22,6 +22,8 @@ from zfx.capture.trees import ATOMS
 ABSENT: Any = type("Absent", (), {})()
 Read = tuple[Any, ...]
 """A function and its arguments."""
+Key = tuple[int, Hashable]
+"""The `id` of an object, and which part of it is meant."""
 Site = tuple[CodeType, int]
 
 
@@ -85,16 +87,16 @@ class Guards:
         self.by_user = False
         """Whether the running instruction is the user's, rather than torch's or the standard library's."""
         self.in_backward = False
-        self._places: dict[Hashable, Guard] = {}
-        self._of_backward: dict[Hashable, Guard] = {}
-        self._answers: dict[Hashable, Guard] = {}
+        self.places: dict[Key, Guard] = {}
+        self.of_backward: dict[Key, Guard] = {}
+        self.answers: dict[tuple[Callable[..., Any], tuple], Guard] = {}
 
-    def add(self, key: Hashable, read: Read, label: str, write: Callable[[Any], object] | None = None) -> Guard:
-        guard = self._places.get(key)
+    def add(self, key: Key, read: Read, label: str, write: Callable[[Any], object] | None = None) -> Guard:
+        guard = self.places.get(key)
         if guard is None:
-            guard = self._places[key] = Guard(read, operator.call(*read), write, label, self.site)
+            guard = self.places[key] = Guard(read, operator.call(*read), write, label, self.site)
         if self.in_backward:
-            self._of_backward[key] = guard
+            self.of_backward[key] = guard
         return guard
 
     def note_write(self, guard: Guard) -> None:
@@ -103,27 +105,27 @@ class Guards:
 
     def ask(self, function: Callable[..., Any], args: tuple, label: str) -> None:
         """Guards a call's result as it is outside the trace, which has switches of its own."""
-        if (function, args) not in self._answers:
-            self._answers[function, args] = Guard((outcome, function, *args), None, None, label, self.site)
+        if (function, args) not in self.answers:
+            self.answers[function, args] = Guard((outcome, function, *args), None, None, label, self.site)
 
     def release(self, symbol: Any) -> bool:
         """Drops the guards of a place that held a symbol. Gives whether backward reads it."""
-        keys = [key for key, guard in self._places.items() if guard.value is symbol]
+        keys = [key for key, guard in self.places.items() if guard.value is symbol]
         for key in keys:
-            del self._places[key]
-        return any([self._of_backward.pop(key, None) for key in keys])  # noqa: C419 (all must go)
+            del self.places[key]
+        return any([self.of_backward.pop(key, None) for key in keys])  # noqa: C419 (all must go)
 
     def holds_inside(self, symbols: list[Any]) -> bool:
         """Whether one of them is among the guarded contents of a container."""
         wanted = set(map(id, symbols))
-        tuples = (guard.value for guard in self._places.values() if type(guard.value) is tuple)
+        tuples = (guard.value for guard in self.places.values() if type(guard.value) is tuple)
         return any(not wanted.isdisjoint(map(id, items)) for items in tuples)
 
     def forget(self) -> None:
-        self._places.clear()
+        self.places.clear()
 
     def changes(self) -> list[Guard]:
-        return list(Checklist(self._places.values()).changes())
+        return list(Checklist(self.places.values()).changes())
 
     def roll_back(self) -> None:
         put((guard, guard.value) for guard in reversed(self.changes()))
@@ -140,10 +142,10 @@ class Guards:
 
     def seal(self) -> None:
         """Comes after the trace and its switches. Calls are checked last, since one may fill a cache."""
-        for guard in self._answers.values():
+        for guard in self.answers.values():
             guard.value = guard.now()
-        self.before_forward = Checklist((*self._places.values(), *self._answers.values()))
-        self.before_backward = Checklist(self._of_backward.values())
+        self.before_forward = Checklist((*self.places.values(), *self.answers.values()))
+        self.before_backward = Checklist(self.of_backward.values())
 
 
 # How each kind of place is read and written. None of these runs a subclass's own methods.

@@ -10,6 +10,8 @@ import gc
 import time
 from collections.abc import Iterator
 
+import torch
+
 from zfx import progress
 
 FREE_CALLS = 10
@@ -28,6 +30,8 @@ class Ledger:
         self.seconds = 0.0
         self.saves_memory = False
         """Whether the model may fit only when it is compiled, which is then worth any time."""
+        self.steps = 0
+        """Of the optimizer."""
         self._calls = 0
         self._costs: dict[str, float] = {}
         """Of each module's last compile."""
@@ -43,7 +47,9 @@ class Ledger:
         self._since, self._share = now, SAVED_SHARE
 
     def affords(self, module: str) -> bool:
-        if self.saves_memory or self._calls <= FREE_CALLS or self._credit >= self._costs.get(module, 0.0):
+        # Eager code may round otherwise, so a run that is to be repeatable can't go by the clock.
+        is_priceless = self.saves_memory or torch.are_deterministic_algorithms_enabled()
+        if is_priceless or self._calls <= FREE_CALLS or self._credit >= self._costs.get(module, 0.0):
             return True
         self._share = WAITING_SHARE
         return False
@@ -59,11 +65,17 @@ class Ledger:
     def compiling(self, module: str, task: str) -> Iterator[None]:
         # All that compiling makes lives on, so the collector would search a large heap for nothing.
         collects, started, work = gc.isenabled(), time.monotonic(), time.thread_time()
+        is_early = collects and self._calls <= FREE_CALLS and not gc.get_freeze_count()
+        if is_early:
+            gc.collect(1)
         gc.disable()
         try:
             with progress.working(task):
                 yield
         finally:
+            if is_early:  # Makes it all old, unsearched. Later compiles must count towards a full collection.
+                gc.freeze()
+                gc.unfreeze()
             if collects:
                 gc.enable()
             cost, waited = time.thread_time() - work, time.monotonic() - started

@@ -95,7 +95,7 @@ class Prelude:
         self._inputs, self._held, self._constants, self._symbols = inputs, held, constants, symbols
         self.readings: dict[str, Reading] = {}
         """By the text of their steps, so that each of many layers may ask the same."""
-        self.makes_symbols = False
+        self.makes_symbols, self.most_readings = False, MOST_READINGS
         self.earlier: Mapping[str, Reading] = {}
         """Where the call's tensors are gone, the readings of its first trace answer for them."""
         self._order: dict[Node, tuple[int, int | None]] = {}
@@ -128,7 +128,7 @@ class Prelude:
         # Checkpointing makes the same constants again.
         text = repr((steps, [t.tolist() for t in real if id(t) in self._constants and t.numel() <= MOST_OPS]))
         if text not in self.readings:
-            is_too_many = len(self.readings) == MOST_READINGS and not is_constant
+            is_too_many = len(self.readings) == self.most_readings and not is_constant
             if text in self.earlier:
                 value = self.earlier[text].value
             elif is_too_many or any(tensor.is_meta for tensor in real) or (buffers and phase is Phase.BACKWARD):

@@ -20,6 +20,8 @@ class RandomOps:
         self._initial: dict[torch.Generator, torch.Tensor] = {}
         self._latest: dict[torch.Generator, bytes] = {}
         self._first_at: dict[bytes, Node] = {}
+        self.devices: dict[Node, torch.device] = {}
+        """Where each random op draws."""
         for generator in (torch.default_generator, self._generator(device)):
             self._initial[generator] = generator.get_state()
             self._latest[generator] = self._place(generator)
@@ -33,7 +35,7 @@ class RandomOps:
         return generator.get_state().numpy().tobytes()
 
     def note(self, node: Node, device: torch.device) -> None:
-        generator = self._generator(device)
+        generator, self.devices[node] = self._generator(device), device
         place = self._place(generator)
         first = self._first_at.setdefault(place, node)
         torch.rand(1, device=device)

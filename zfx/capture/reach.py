@@ -29,6 +29,10 @@ def edge_of(tensor: torch.Tensor) -> Edge:
     return tensor.grad_fn, tensor.output_nr
 
 
+class Linked(torch.autograd.Function):
+    """A Function of zfx's own, whose backward may be pruned wherever it follows from the incoming gradient."""
+
+
 class Reach:
     def __init__(self, outputs: Mapping[int, torch.Tensor]) -> None:
         self.outputs = outputs
@@ -92,6 +96,7 @@ class Marks:
                 if not gives_loss and _tests_for_absent_gradients(node) and any(s != sources for s in slots.values()):
                     raise Untraceable(f"returns parts of what {node.name()} tells apart by whether they get a gradient")
                 keep(node.register_prehook(functools.partial(self._before_function, sources)))
+                is_custom = not issubclass(torch_private.function_of(node), Linked)
             keep(node.register_hook(functools.partial(self._after_node, sources, is_custom)))
         for weight in (weight for weight in weights if weight.requires_grad):
             keep(weight.register_hook(self._on_weight))

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from zfx.capture import guards, hooks
-from zfx.capture.guards import ABSENT, Guard, Guards, Read
+from zfx.capture.guards import ABSENT, Guard, Guards, Key, Read
 from zfx.capture.kinds import BOUND_NATIVES, SCALARS, SLOTS, Kind, is_mutable, kind_of, native_base
 from zfx.capture.untraceable import Untraceable, is_user_file
 
@@ -46,6 +46,8 @@ class Reads:
         self.old: dict[int, Any] = {}
         self.only_code = False
         """While set, the code may look up functions and classes but no data, since it has to see later changes."""
+        self.takes_addresses = False
+        """Whether the code has asked for an `id` or a hash, which no guard sees."""
         self.require_pure: Callable[[Any], None] = lambda function: None
         self._labels: dict[int, str] = {}
         self._done: dict[Hashable, Any] = {}
@@ -64,7 +66,7 @@ class Reads:
             self._on_tensor(value, label)
         self.old[id(value)], self._labels[id(value)] = value, label
         if kind is Kind.HOLDER or type(value) in BOUND_NATIVES:
-            for part in _parts(value):
+            for part in parts_of(value):
                 self.know(part, label)
         elif kind is Kind.FUNCTION:
             for name in ("__code__", "__defaults__", "__kwdefaults__"):
@@ -88,7 +90,7 @@ class Reads:
     def label(self, value: Any) -> str:
         return self._labels.get(id(value), "")
 
-    def _read(self, key: Hashable, read: Read, label: str, write: Any = None, checks: bool = True) -> Guard:
+    def _read(self, key: Key, read: Read, label: str, write: Any = None, checks: bool = True) -> Guard:
         guard = self.guards.add(key, read, label, write)
         self.know(guard.value, label)
         if checks and self.only_code and not self._is_code(guard):
@@ -308,7 +310,7 @@ class Reads:
             return functools.partial(guards.contents, value)
         if issubclass(cls, types.SimpleNamespace):
             return lambda: [self._dict_of(value) if is_old else vars(value)]
-        return functools.partial(_parts, value) if kind is Kind.HOLDER or cls in BOUND_NATIVES else tuple
+        return functools.partial(parts_of, value) if kind is Kind.HOLDER or cls in BOUND_NATIVES else tuple
 
     def _special_methods(self, cls: type) -> None:
         if is_mutable(cls) and id(cls) not in self._done:
@@ -321,7 +323,7 @@ class Reads:
                 self.guards.add((id(base), SPECIAL_METHODS), read, f"the special methods of {base.__name__}")
 
 
-def _parts(holder: Any) -> list[Any]:
+def parts_of(holder: Any) -> list[Any]:
     if type(holder) in BOUND_NATIVES:  # A function of a C module has that module, or a record of pybind11's.
         owner = holder.__self__
         return [] if isinstance(owner, types.ModuleType) or getattr(holder, "__module__", None) else [owner]

@@ -4,7 +4,7 @@ import bisect
 import functools
 import operator
 import traceback
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -63,11 +63,11 @@ def _is_mask(index: Any) -> bool:
 
 
 class Recorder(torch_private.QuickDispatchMode):
-    def __init__(self, device: torch.device, inputs: Sequence[torch.Tensor], symbolic: bool) -> None:
+    def __init__(self, device: torch.device, inputs: Sequence[torch.Tensor], fakes: Fakes) -> None:
         """`inputs` are the call's real tensors."""
         super().__init__()
         self.device = device
-        self.fakes = Fakes(symbolic)
+        self.fakes = fakes
         self.symbols = Symbols(self.fakes.mode, self.placeholder)
         self.graph, self.end = empty_graph()
         self.phase = Phase.FORWARD
@@ -80,7 +80,10 @@ class Recorder(torch_private.QuickDispatchMode):
         self._nodes: dict[int, tuple[torch.Tensor, int, Node | str]] = {}
         self._fakes_of_held: dict[int, torch.Tensor] = {}
         self._symbols: dict[str, Node] = {}
-        self._sizes: dict[tuple[Phase, Any], Node] = {}
+        self._sizes: dict[tuple[Phase, str], Node] = {}
+        self._codes: dict[Any, tuple[str, list[str]]] = {}
+        self.copied: set[Node] = set()
+        """What copies of a template give."""
         self._module_since: list[tuple[int, str]] = []
         self.random = RandomOps(device)
 
@@ -114,6 +117,16 @@ class Recorder(torch_private.QuickDispatchMode):
         self._nodes[id(fake)] = (fake, memory, source)
         if isinstance(source, Node):
             self.prelude.note(source, memory)
+
+    def stand_for(self, node: Node, like: torch.Tensor) -> torch.Tensor:
+        """For a node that was copied. The prelude never saw how it is made, and so reads nothing from it."""
+        fake = self.fakes.another(like)
+        self._nodes[id(fake)] = (fake, torch_private.storage_id(fake), node)
+        self.copied.add(node)
+        return fake
+
+    def fakes_by_node(self) -> dict[Node | str, torch.Tensor]:
+        return {source: fake for fake, _, source in self._nodes.values()}
 
     def add(self, target: Any, args: tuple, kwargs: dict[str, Any], result: Result, module: str | None = None) -> Node:
         about = Info(self.phase, result, self.module if module is None else module)
@@ -154,11 +167,13 @@ class Recorder(torch_private.QuickDispatchMode):
                 raise Untraceable("changes memory that an array and a tensor share")
 
     def _size(self, number: Any) -> Any:
-        key = (self.phase, torch_private.expression_of(number))
-        if key not in self._sizes:
-            expression, symbols = torch_private.symbolic_code(number)
-            if not symbols:
-                return torch_private.example_of(number)
+        if (key := torch_private.expression_of(number)) not in self._codes:
+            self._codes[key] = torch_private.symbolic_code(number)
+        expression, symbols = self._codes[key]
+        return self.size_node(expression, symbols) if symbols else torch_private.example_of(number)
+
+    def size_node(self, expression: str, symbols: Iterable[str]) -> Node:
+        if (key := (self.phase, expression)) not in self._sizes:
             self._sizes[key] = self.add(ops.size, (expression,), {name: self._symbols[name] for name in symbols}, None)
         return self._sizes[key]
 

@@ -5,7 +5,7 @@ import contextvars
 import functools
 import re
 import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,36 +14,26 @@ from torch.fx import Graph
 
 from zfx import torch_private
 from zfx.capture import prelude
-from zfx.capture.gradients import Flow, trace_gradients
-from zfx.capture.guards import Guard, Guards, same
+from zfx.capture.blocks import Blocks, series_of
+from zfx.capture.fakes import Fakes
+from zfx.capture.gradients import Flow
+from zfx.capture.guards import Guards, same
 from zfx.capture.interception import Entry
-from zfx.capture.leaks import holds_fakes
 from zfx.capture.recorder import Recorder
 from zfx.capture.symbols import Assumptions, Change, Dimension, Numbers, Signature, Sizes, stands_for
+from zfx.capture.template import Unshareable
+from zfx.capture.tracer import Tracer, Weights, blame
 from zfx.capture.trees import Arguments, Builder, Outputs, map_tensors, memory_order
-from zfx.capture.untraceable import Opaque, Untraceable, first_line, line_of
-from zfx.capture.watch import Watch
+from zfx.capture.untraceable import Opaque, Untraceable
 from zfx.errors import ZfxError
 from zfx.ir import ops
-from zfx.ir.effects import remove_dead_code
 from zfx.ir.graph import find, info, tensors_in
-from zfx.ir.layout import Layout
-from zfx.ir.skeleton import add_updates
-
-
-@dataclass(frozen=True)
-class Weights:
-    """What a trace needs to know about a model's parameters."""
-
-    layout: Layout
-    device: torch.device
-    names: Mapping[int, str]
-    """By the `id` of the parameter."""
-    trainable: frozenset[str]
+from zfx.ir.values import Phase
 
 
 @dataclass(eq=False)
 class Trace:
+    module: str
     graph: Graph
     build_result: Builder
     constants: list[Any]
@@ -59,10 +49,10 @@ class Trace:
     flow: Flow
     is_pinned: bool
     """Whether the code asked for the exact size of every dimension that was to vary."""
+    copies: int = 0
+    """How many calls of blocks were copied from a template."""
     backward_holds: Callable[[], bool] = bool
     """Traces again, to see whether what has changed since forward makes a difference to backward."""
-    is_new: bool = True
-    """Until it first runs."""
     unsteady: Opaque | None = None
     """Set once something that backward reads has changed after a forward."""
 
@@ -145,20 +135,6 @@ class Trace:
             )
 
 
-def torch_modes(device: str) -> tuple[Any, ...]:
-    """Process-wide switches that change which ops run."""
-    backend = torch.backends.cuda
-    return (
-        torch.is_grad_enabled(),
-        torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
-        torch.get_default_dtype(),
-        torch.are_deterministic_algorithms_enabled(),
-        (backend.flash_sdp_enabled(), backend.mem_efficient_sdp_enabled(), backend.math_sdp_enabled()),
-        (backend.cudnn_sdp_enabled(), torch.backends.cudnn.enabled),
-        *(mode if isinstance(mode, torch.device) else type(mode) for mode in torch_private.function_modes()),
-    )
-
-
 def capture(
     entry: Entry,
     arguments: Arguments,
@@ -171,7 +147,10 @@ def capture(
     if not all(isinstance(mode, torch.device) for mode in torch_private.function_modes()):
         raise Untraceable("is called under a TorchFunctionMode")
     new_tracer = functools.partial(_Tracer, entry, weights, varying, numbers)
-    trace = contextvars.copy_context().run(_capture, functools.partial(new_tracer, arguments, data))
+    try:
+        trace = contextvars.copy_context().run(_capture, functools.partial(new_tracer, arguments, data, shares=True))
+    except Unshareable:
+        trace = contextvars.copy_context().run(_capture, functools.partial(new_tracer, arguments, data))
     trace.guards.seal()
     if trace.guards.before_backward.guards:
         trace.backward_holds = _backward_check(weakref.ref(trace), new_tracer, arguments, weights.device.type)
@@ -189,16 +168,12 @@ def _capture(new_tracer: Callable[[], "_Tracer"]) -> Trace:
             undo.callback(second.guards.roll_back)
             earlier, trace = trace, second.run()
             if repeated := second.side_effects():
-                raise _blame(repeated[0], may_pass=False)
+                raise blame(repeated[0], may_pass=False)
             if not earlier.equals(trace):
-                raise _blame(effects[0], may_pass=True)
+                raise blame(effects[0], may_pass=True)
             undo.pop_all()
             second.guards.roll_back()
     return trace
-
-
-def _blame(change: Guard, may_pass: bool) -> Untraceable:
-    return Untraceable(f"changes Python state ({change.label})", change.source, may_pass=may_pass)
 
 
 def _backward_check(
@@ -208,23 +183,29 @@ def _backward_check(
     arguments = Arguments(*map_tensors((given.args, given.kwargs), lambda tensor: like[id(tensor)], copy_all=True))
     autocast = (device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
 
+    def again(trace: Trace, after_forward: Callable[[], None] = lambda: None) -> Trace:
+        tracer = new_tracer(arguments, None, after_forward)
+        tracer.recorder.prelude.earlier = trace.readings
+        try:
+            return tracer.run()
+        finally:
+            tracer.guards.roll_back()
+
     def holds() -> bool:
         trace = reference()
         assert trace is not None
         with trace.guards.as_traced() as catch_up, torch.enable_grad(), torch.autocast(*autocast):
-            tracer = new_tracer(arguments, None, catch_up)
-            tracer.recorder.prelude.earlier = trace.readings
             try:
-                return trace.equals(tracer.run())
+                return (again(trace) if trace.copies else trace).equals(again(trace, catch_up))
             except Untraceable:
                 return False
-            finally:
-                tracer.guards.roll_back()
 
     return lambda: contextvars.copy_context().run(holds)
 
 
-class _Tracer:
+class _Tracer(Tracer):
+    """For a call from outside any trace."""
+
     def __init__(
         self,
         entry: Entry,
@@ -234,118 +215,39 @@ class _Tracer:
         arguments: Arguments,
         data: Sequence[torch.Tensor] | None,
         after_forward: Callable[[], None] = lambda: None,
+        shares: bool = False,
     ) -> None:
-        self.entry, self.arguments, self.weights, self.varying = entry, arguments, weights, varying
-        self.after_forward = after_forward
-        self.numbers, symbolic = numbers or Numbers(), bool(varying or numbers)
-        self.recorder = Recorder(weights.device, data or arguments.tensors, symbolic)
-        self.recorder.prelude.makes_symbols = numbers is not None
+        recorder = Recorder(weights.device, data or arguments.tensors, Fakes(bool(varying or numbers)))
+        super().__init__(entry, weights, arguments, recorder)
+        self.varying, self.numbers, self.after_forward = varying, numbers or Numbers(), after_forward
+        recorder.prelude.makes_symbols = numbers is not None
         self.signature = Signature([tensor.shape for tensor in arguments.tensors], arguments.numbers)
-        self.stand_ins: dict[str, torch.Tensor] = {}
-        self.stack = [entry.name]
-        self.watch = Watch(entry.interception, weights.names, symbolic)
-        self.guards = self.watch.guards
+        inside = (e for e in entry.interception.entries if shares and e.name.startswith(entry.name) and e is not entry)
+        self.blocks = Blocks(self, series_of(inside))
 
-    # The interception's handler.
-
-    def lend(self, parameter: torch.Tensor) -> torch.Tensor:
-        name = self.weights.names.get(id(parameter))
-        if name is None:
-            raise Untraceable("has a parameter that was added after compiling")
-        if name not in self.stand_ins:
-            bucket, slot = self.weights.layout.places[name]
-            fake = self.stand_ins[name] = self.recorder.empty(slot.shape, bucket.dtype, self.weights.device)
-            torch_private.mark_as_parameter(fake.requires_grad_(name in self.weights.trainable))
-            vars(fake)["zfx_master"] = parameter
-            self.recorder.bind(fake, name)
-            self.watch.tensors.weights[id(fake)] = parameter
-        return self.stand_ins[name]
-
-    def call(self, entry: Entry, args: tuple, kwargs: dict[str, Any]) -> Any:
-        self.stack.append(entry.name)
-        self.recorder.now_in(entry.name)
-        try:
-            return self.watch.run_forward(entry, args, kwargs)
-        except BaseException as error:
-            if getattr(error, "module", None) is None:
-                vars(error)["module"] = entry.name
-            raise
-        finally:
-            self.stack.pop()
-            self.recorder.now_in(self.stack[-1])
-
-    # Tracing.
+    def _forward(self, entry: Entry, args: tuple, kwargs: dict[str, Any]) -> Any:
+        copied = self.blocks.call(entry, args, kwargs)
+        return copied[0] if copied else super()._forward(entry, args, kwargs)
 
     def run(self) -> Trace:
         try:
-            with self._isolated():
+            with self.tracing():
                 call = self._fake_call()
                 with self.signature.opening_places(self.numbers.places, self.recorder.symbols, self.guards):
-                    trace = self._trace(*call)
-            if caught := self.recorder.failure or self.watch.failure:
-                raise caught
-        except Untraceable as refusal:
-            refusal.source = refusal.source or line_of(refusal)
+                    return self._finish(*self.record(*call))
+        except Untraceable as failure:
+            # Autograd may have refused what it would accept of the blocks' own ops.
+            if self.blocks.copies and self.recorder.phase is Phase.BACKWARD:
+                raise Unshareable(failure.reason) from failure
             raise
-        except Exception as error:
-            failure = self.recorder.failure or self.watch.failure
-            failure = failure or Untraceable(f"fails on fake tensors with {first_line(error)}")
-            failure.source, failure.module = line_of(error), getattr(error, "module", None)
-            raise failure from error
         finally:
-            self.recorder.random.restore()
-            tainted = [tensor for tensor in self.recorder.held if tensor.grad_fn is not None]
-            for tensor in tainted:
-                tensor.detach_()
-        if tainted:
-            raise Untraceable("writes a value that needs a gradient into a buffer")
-        return trace
+            self.blocks.release()
 
-    @contextlib.contextmanager
-    def _isolated(self) -> Iterator[None]:
-        needs_gradients = torch.is_grad_enabled()
-        with (
-            torch.inference_mode(False),
-            torch.set_grad_enabled(needs_gradients),
-            torch.autograd.set_multithreading_enabled(False),
-            torch_private.without_dispatch_modes(),
-            torch_private.without_saved_tensor_hooks(),
-            torch_private.quiet_fake_tensors(),
-            torch_private.symbolic_composites(self.recorder.fakes.mode),
-            self.entry.interception.handled_by(self),
-        ):
-            try:
-                yield
-            finally:
-                torch.clear_autocast_cache()
-
-    def _trace(self, inputs: list[torch.Tensor], args: tuple, kwargs: dict[str, Any]) -> Trace:
+    def _finish(self, outputs: Outputs, flow: Flow) -> Trace:
         recorder = self.recorder
-        passed = Arguments(args, kwargs)
-        self.watch.tensors.inputs.update(zip(map(id, inputs), self.arguments.tensors, strict=True))
-        modes = torch_modes(self.weights.device.type)
-
-        recorder.now_in(self.entry.name)
-        with recorder, self.watch.active(self.arguments.shared):
-            result = self.watch.run_forward(self.entry, args, kwargs)
-        recorder.random.check_untouched()
-        if [fake.requires_grad for fake in inputs] != [tensor.requires_grad for tensor in self.arguments.tensors]:
-            raise Untraceable("changes whether an argument requires a gradient")
-        if any(fake.requires_grad != (name in self.weights.trainable) for name, fake in self.stand_ins.items()):
-            raise Untraceable("freezes or unfreezes a parameter", may_pass=True)
-        if not passed.is_unchanged():
-            raise Untraceable("changes a list or dict that it is passed")
-        if modes != torch_modes(self.weights.device.type):
-            raise Untraceable("leaves one of torch's switches changed")
-        self._refuse_leaks()
-        outputs = Outputs(result, inputs, self.watch.reads.old)
-        flow = trace_gradients(recorder, inputs, self.stand_ins, outputs.values, self._in_backward)
-        recorder.check_storages()
-        recorder.check_held(self.watch.reads.old)
-        add_updates(recorder.graph, recorder.end)
-        remove_dead_code(recorder.graph)
         sizes = [recorder.symbols.made[name] for name in self.signature.dimensions]
         return Trace(
+            self.entry.name,
             recorder.graph,
             outputs.build,
             outputs.constants,
@@ -358,6 +260,7 @@ class _Tracer:
             list(dict.fromkeys(str(node.args[0]) for node in find(recorder.graph, ops.parameter))),
             flow,
             bool(sizes) and not any(torch_private.symbolic_code(size)[1] for size in sizes),
+            self.blocks.copies,
         )
 
     def _fake_call(self) -> tuple[list[torch.Tensor], tuple, dict[str, Any]]:
@@ -371,31 +274,3 @@ class _Tracer:
         call = (self.arguments.args, self.arguments.kwargs)
         args, kwargs = map_tensors(call, lambda tensor: fakes[id(tensor)], copy_all=True, numbers=numbers)
         return list(fakes.values()), args, kwargs
-
-    @contextlib.contextmanager
-    def _in_backward(self) -> Iterator[None]:
-        self.after_forward()
-        self.watch.reads.begin_backward()
-        with self.watch.active():
-            yield
-        self._refuse_leaks()
-
-    # Side effects.
-
-    def side_effects(self) -> list[Guard]:
-        """Where torch only notes which weights it was lent, as its RNNs do, that has no effect that matters."""
-        lent = set(map(id, self.stand_ins.values()))
-
-        def only_names_weights(value: Any) -> bool:
-            if isinstance(value, list | tuple):
-                return bool(value) and all(item is None or only_names_weights(item) for item in value)
-            return id(value() if isinstance(value, weakref.ref) else value) in lent
-
-        changes = self.guards.changes()
-        return [change for change in changes if change.is_written_by_user or not only_names_weights(change.now())]
-
-    def _refuse_leaks(self) -> None:
-        for change in self.side_effects():
-            is_local_to_tracing = change.read[0] is contextvars.ContextVar.get
-            if is_local_to_tracing or holds_fakes(change.now(), self.watch.reads.old):
-                raise _blame(change, may_pass=True)

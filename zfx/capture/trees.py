@@ -155,7 +155,7 @@ class Arguments:
             if id(value) not in self.positions:
                 self.positions[id(value)] = len(self.tensors)
                 self.tensors.append(value)
-                is_plain = cls in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided
+                is_plain = cls in (torch.Tensor, torch.nn.Parameter, Fake) and value.layout is torch.strided
                 if not is_plain or value.is_nested:
                     self.obstacle = f"is passed a sparse, nested or subclassed tensor ({cls.__name__})"
                 elif value.is_conj():

@@ -22,7 +22,7 @@ from zfx.capture import bytecode
 from zfx.capture.bytecode import NULL, Action, Step
 from zfx.capture.calls import Calls
 from zfx.capture.fakes import SYMBOLIC, Fake
-from zfx.capture.guards import ABSENT, Guards
+from zfx.capture.guards import ABSENT, Guard, Guards, Key, same
 from zfx.capture.identity import parameter_for
 from zfx.capture.interception import Entry, Interception
 from zfx.capture.kinds import Kind, kind_of
@@ -33,6 +33,7 @@ from zfx.capture.untraceable import Untraceable, first_line, is_zfx_file
 
 INSPECT = (Action.ATTRIBUTE, Action.IDENTITY, Action.OPERATE, Action.CONTAINS, Action.ITEM)
 COPIED = (Kind.DICT, Kind.COLLECTION, Kind.HOLDER, Kind.OBJECT)
+DIVISIONS = ("/", "//", "%")
 SIZE_AS_TEXT = {cls.__repr__.__code__ for cls in (torch.SymInt, torch.SymFloat, torch.SymBool)}
 
 
@@ -113,15 +114,31 @@ class Watch:
                 dict.pop(*self._lent.pop())
 
     def run_forward(self, entry: Entry, args: tuple, kwargs: dict[str, Any]) -> Any:
-        bytecode.untraced(self._guard_forward, entry)
+        bytecode.untraced(self.guard_forward, entry)
         return _call(entry.__wrapped__, args, kwargs)
 
-    def _guard_forward(self, entry: Entry) -> None:
+    def guard_forward(self, entry: Entry) -> None:
         self.reads.name(entry.module, entry.name)
         self.reads.know(entry.own_forward, f"{entry.name}.forward")
         self.reads.class_attribute(self.reads.class_of(entry.module), "forward")
         if entry.interception.formats:  # Which forward a quantized layer runs depends on its weight.
             self.reads.item(torch_private.parameter_dict(entry.module), "weight", entry.name)
+
+    def take_over(self, other: "Watch", found: Iterable[tuple[Key, Guard]], rename: Callable[[str], str]) -> bool:
+        """Adds guards that another watch made. Fails at a place that this trace has changed."""
+        guards = self.guards
+        for key, guard in found:
+            if (own := guards.places.get(key)) is None:
+                own = guards.places[key] = Guard(guard.read, guard.value, guard.write, rename(guard.label), guard.site)
+                self.reads.know(own.value, own.label)
+            elif not same(own.value, guard.value):
+                return False
+            if guards.in_backward:
+                guards.of_backward[key] = own
+        for (function, args), answer in other.guards.answers.items():
+            guards.ask(function, args, answer.label)
+        self._ran_in_forward |= set() if guards.in_backward else other._ran_in_forward
+        return True
 
     def _on_old_tensor(self, tensor: torch.Tensor, label: str) -> None:
         if id(parameter_for(tensor)) in self._weights or type(tensor) is Fake:
@@ -217,6 +234,8 @@ class Watch:
             self.tensors.look_for(*operands)
         elif action is Action.OPERATE and len(operands) == 2:
             self.tensors.compare(*operands)
+            if step.detail in DIVISIONS and type(operands[1]) in SYMBOLIC and not is_tensor(operands[0]):
+                bool(operands[1] != 0)  # Python would raise for zero, so the trace must assume it isn't.
         if action is Action.ATTRIBUTE:
             calls.attribute(operands[0], step.detail)
         elif action is Action.CALL or action is Action.CALL_UNPACKED:

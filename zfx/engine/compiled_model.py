@@ -11,7 +11,8 @@ from torch.distributed.tensor import DeviceMesh
 from zfx import torch_private
 from zfx.capture.cache import TraceCache
 from zfx.capture.interception import Entry, Interception
-from zfx.capture.trace import Trace, Weights
+from zfx.capture.trace import Trace
+from zfx.capture.tracer import Weights
 from zfx.capture.trees import map_tensors, pair_containers, write_back
 from zfx.engine.autograd import is_output_of_region
 from zfx.engine.backward import Backward
@@ -263,7 +264,8 @@ class Engine:
         programs = self._compiled.setdefault(trace, {})
         strategy = self.budget.strategy_for(trace, sizes)
         if (owned, strategy) not in programs:
-            programs[owned, strategy] = Compiled(trace, self.setting.but(owned=owned, strategy=strategy), self.store)
+            setting = self.setting.but(owned=owned, strategy=strategy)
+            programs[owned, strategy] = Compiled(trace, setting, self.store, self.interception.ledger)
             is_tiled = bool(find(programs[owned, strategy].forward.graph, ops.loop))
             self.interception.ledger.saves_memory |= is_tiled or self.options.memory_budget is not None
         return programs[owned, strategy]
@@ -316,6 +318,7 @@ class Engine:
             return f" of model {store.id}, with {sum(counts)} reductions since zero_grad() (gradient set {present})"
 
         self.backward.end_failed_pass()
+        self.interception.ledger.steps += 1
         result = None
         with interrupts.Hold(), store.guarded():
             finish_updates()

@@ -316,6 +316,8 @@ class LazyWeight(torch.Tensor):
         if any(issubclass(kind, Leading) for kind in types):
             return NotImplemented
         with torch_private.without_torch_function():
+            if func is torch.nn.functional.linear and not torch.is_grad_enabled():  # Decoding does little else.
+                args = tuple(arg.resolve() if isinstance(arg, LazyWeight) else arg for arg in args)
             # Autograd must see this cast, as the matmul that gives the weight's gradient has no weight in it.
             if getattr(func, "__name__", "").strip("_") in MATMUL_FUNCTIONS:
                 args = lower_operands(args, _cast)

@@ -1,14 +1,16 @@
 """A trace with its rewritten graphs and programs, and one run of them."""
 
+import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.fx import Graph
 
 from zfx import torch_private
+from zfx.capture.ledger import Ledger
 from zfx.capture.trace import Trace
 from zfx.capture.trees import dense
 from zfx.engine.autograd import Nodes, Sweep
@@ -36,7 +38,10 @@ if TYPE_CHECKING:
 class Variant:
     """One rewrite of a trace. Each phase is lowered when it first runs."""
 
-    def __init__(self, trace: Graph, setting: Setting, store: ModelStore) -> None:
+    def __init__(
+        self, trace: Graph, setting: Setting, store: ModelStore, timed: Callable[[str], Any] = contextlib.nullcontext
+    ) -> None:
+        """`timed(task)` surrounds the lowering."""
         self.trace, self.setting = trace, setting
         self.graph = rewrite(trace, setting)
         saved = saved_values(self.graph)
@@ -47,7 +52,13 @@ class Variant:
         schedules = {phase: schedule(graph, phase, aliases) for phase in Phase}
         if not find(graph, ops.opaque):  # Of a skeleton, only the update runs.
             check_races(graph, schedules)
-        self.program = functools.cache(lambda phase: Program(graph, phase, store, schedules[phase]))
+
+        @functools.cache
+        def program(phase: Phase) -> Program:
+            with timed(f"writing the code of a {phase}"):
+                return Program(graph, phase, store, schedules[phase])
+
+        self.program = program
         self.borrowed = {
             phase: list(dict.fromkeys(str(node.args[0]) for node in find(self.graph, ops.parameter, phase=phase)))
             for phase in (Phase.FORWARD, Phase.BACKWARD)
@@ -62,9 +73,9 @@ def _choices(setting: Setting) -> tuple[Any, ...]:
 class Compiled:
     """Variants of one trace differ in backward and update alone, so any of them can follow any forward."""
 
-    def __init__(self, trace: Trace, setting: Setting, store: ModelStore) -> None:
-        self.trace, self.store = trace, store
-        self.latest = Variant(trace.graph, setting.but(tangents=trace.likely_tangents), store)
+    def __init__(self, trace: Trace, setting: Setting, store: ModelStore, ledger: Ledger) -> None:
+        self.trace, self.store, self._timed = trace, store, functools.partial(ledger.compiling, trace.module)
+        self.latest = self._rewrite(setting.but(tangents=trace.likely_tangents))
         self.forward = self.latest
         self._variants = {_choices(self.latest.setting): self.latest}
         places = setting.layout.places
@@ -76,12 +87,16 @@ class Compiled:
         """Whether a backward has given its weights a `.grad`, or its inputs a gradient."""
         self.is_differentiated_twice = False
 
+    def _rewrite(self, setting: Setting) -> Variant:
+        with self._timed("rewriting a graph"):
+            return Variant(self.trace.graph, setting, self.store, self._timed)
+
     def variant(self, **changes: Any) -> Variant:
         setting = self.latest.setting
         if any(getattr(setting, name) != value for name, value in changes.items()):
             setting = setting.but(**changes)
             if _choices(setting) not in self._variants:
-                variant = Variant(self.trace.graph, setting, self.store)
+                variant = self._rewrite(setting)
                 if variant.saved_types != self.forward.saved_types:
                     raise ZfxError("A pass made forward depend on which gradients are asked for: run it before prune.")
                 self._variants[_choices(setting)] = variant

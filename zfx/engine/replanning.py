@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch.fx import Graph
 
-from zfx import torch_private
+from zfx import progress, torch_private
 from zfx.capture.trace import Trace
 from zfx.engine.habits import Habits
 from zfx.ir.setting import Logits, Setting, Strategy
@@ -137,7 +137,8 @@ class Budget:
     def _plan(self, call: Call | None, candidates: list[Strategy], search: Search | None = None) -> None:
         engine = self.engine
         search = search or self._search(call)
-        strategy, self.notes = search.decide(candidates)
+        with progress.working(PLANNING):
+            strategy, self.notes = search.decide(candidates)
         before = list(map(id, engine.store.states))
         try:
             engine.place(engine.setting.but(strategy=strategy))
@@ -212,9 +213,9 @@ class Budget:
         lengths = (rounded, sizes) if rounded != sizes else (sizes,)
         for built, depth, tried in itertools.product(dict.fromkeys((logits, Logits.DEFERRED)), depths, lengths):
             search = self._search((trace, tried), alone=True)
-            found = search.least_thrift(
-                replace(self._placement(), prefetch_depth=depth, logits=built), self._limit or 0
-            )
+            start = replace(self._placement(), prefetch_depth=depth, logits=built)
+            with progress.working(PLANNING):
+                found = search.least_thrift(start, self._limit or 0)
             if found is not None:
                 known.append(Fit(tried, logits, found, search.thrifts.index(Thrift.of(found))))
                 return found

@@ -1,6 +1,5 @@
 """Which values share memory, and which nodes read or change it. Traces keep in-place ops, so passes ask here."""
 
-import functools
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -32,9 +31,19 @@ class Schema:
     is_pure: bool
 
 
-@functools.cache
+_SCHEMAS: dict[int, tuple[Any, Schema | None]] = {}
+
+
 def schema_of(op: Any) -> Schema | None:
     """None for what isn't a dispatcher op."""
+    if type(op) is str:
+        return None
+    if (known := _SCHEMAS.get(id(op))) is None:  # An op's own hash runs in Python.
+        known = _SCHEMAS[id(op)] = op, _describe(op)
+    return known[1]
+
+
+def _describe(op: Any) -> Schema | None:
     schema = torch_private.op_schema(op)
     if schema is None:
         return None
@@ -71,6 +80,8 @@ def _call(node: Node) -> tuple[Any, tuple]:
 
 def _arguments(node: Node, places: tuple[tuple[int, str], ...]) -> list[Node]:
     args = _call(node)[1]
+    if len(places) == 1 and places[0][0] < len(args) and type(only := args[places[0][0]]) is Node:
+        return [only]
     found: list[Node] = []
     torch.fx.map_arg([args[i] if i < len(args) else node.kwargs.get(name) for i, name in places], found.append)
     return found
@@ -117,10 +128,17 @@ class Aliases:
     def __init__(self, graph: Graph) -> None:
         self.roots: dict[Node, Node] = {}
         self.changed: set[Node] = set()
+        roots = self.roots
         for node in graph.nodes:
+            schema = schema_of(node.target)
+            if schema and not schema.written:  # Most nodes, and each pass asks anew.
+                bases = schema.aliased and _arguments(node, schema.aliased)
+                roots[node] = roots[bases[0]] if bases else node
+                continue
             base = base_of(node)
-            self.roots[node] = node if base is None else self.roots[base]
-            self.changed.update(self.roots[target] for target in written_by(node))
+            roots[node] = node if base is None else roots[base]
+            if schema or node.target is ops.replay:
+                self.changed.update(roots[target] for target in written_by(node))
 
     def root(self, node: Node) -> Node:
         """Also knows nodes that were added since."""

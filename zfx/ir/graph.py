@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from zfx import torch_private
 from zfx.ir import ops
 from zfx.ir.mesh import SHARD, Axes
 from zfx.ir.values import Info, Phase, Result, Value
@@ -77,7 +78,12 @@ def op_name(node: Node) -> str:
 
 
 def add_node(graph: Graph, target: Callable[..., Any], args: tuple, kwargs: dict[str, Any], about: Info) -> Node:
-    node = graph.create_node("call_function", target, args, kwargs, target.__name__.split(".")[0])
+    return _create(graph, "call_function", target, args, kwargs, target.__name__.partition(".")[0], about)
+
+
+def _create(graph: Graph, op: str, target: Any, args: tuple, kwargs: dict[str, Any], name: str, about: Info) -> Node:
+    node = graph.create_node(op, target, name=name)
+    torch_private.set_operands(node, args, kwargs)
     node.meta["zfx"] = about
     return node
 
@@ -147,8 +153,7 @@ def copy_graph(graph: Graph) -> Graph:
     copies: dict[Node, Node] = {}
     for node in graph.nodes:
         args, kwargs = torch.fx.map_arg((node.args, node.kwargs), copies.__getitem__)
-        copies[node] = copy.create_node(node.op, node.target, args, kwargs, node.name)
-        copies[node].meta["zfx"] = info(node)
+        copies[node] = _create(copy, node.op, node.target, args, kwargs, node.name, info(node))
     return copy
 
 

@@ -25,6 +25,7 @@ from zfx.ir.graph import (
     value_of,
 )
 from zfx.ir.op_table import SPECS, Kind
+from zfx.ir.roofline import flops_of
 from zfx.ir.values import Phase, Value
 from zfx.lowering.schedule import WRITE_INTO, Action, Instruction, Schedule, fused_pack
 
@@ -46,7 +47,7 @@ class HostOps(Protocol):
     large_bytes: int
     """From this size on, a result is written into memory from `empty`."""
 
-    def faster(self, op: Any, dtype: torch.dtype) -> Any: ...
+    def faster(self, op: Any, dtype: torch.dtype, backward_flops: int = 0) -> Any: ...
 
     def empty(self, shape: list[int], dtype: torch.dtype) -> torch.Tensor: ...
 
@@ -212,8 +213,10 @@ class _Writer:
     def _kernel(self, node: Node, op: Any) -> str:
         """The name of what runs `op`, which is the node's own or its variant with `out`."""
         first = info(node.args[0]).result if node.args and isinstance(node.args[0], Node) else None
-        faster = self.host and isinstance(first, Value) and self.host.faster(node.target, first.dtype)
-        return self.constant(faster or op)
+        if self.host is None or not isinstance(first, Value):
+            return self.constant(op)
+        flops = flops_of(node) if self.schedule.phase is Phase.BACKWARD else 0
+        return self.constant(self.host.faster(node.target, first.dtype, flops) or op)
 
     def _is_large(self, node: Node) -> bool:
         """malloc maps such a tensor afresh each time, and its page faults take longer than the op."""

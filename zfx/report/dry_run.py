@@ -12,7 +12,8 @@ from torch.fx.node import map_aggregate
 from zfx import torch_private
 from zfx.capture.interception import Entry, Interception, Untouched
 from zfx.capture.snapshot import Snapshot
-from zfx.capture.trace import Trace, Weights, capture
+from zfx.capture.trace import Trace, capture
+from zfx.capture.tracer import Weights
 from zfx.capture.trees import Arguments, map_tensors
 from zfx.capture.untraceable import Opaque, Untraceable, first_line, line_of
 from zfx.errors import OptionError

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from zfx.capture.interception import Interception, Untouched
-from zfx.capture.trace import Trace, Weights, capture
+from zfx.capture.trace import Trace, capture
+from zfx.capture.tracer import Weights
 from zfx.capture.trees import Arguments, map_tensors
 from zfx.capture.untraceable import Untraceable
 from zfx.errors import OptionError

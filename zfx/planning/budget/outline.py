@@ -24,7 +24,7 @@ from zfx.planning.simulate import Kind, Simulation, simulate
 from zfx.planning.simulate.work import seconds_of
 
 FIRST_PLACING_PASS = "precision"
-ON_ACTIVATIONS = ("fuse", "fuse_loops", "offload_activations")
+ON_ACTIVATIONS = ("fuse", "fuse_loops", "offload_activations", "in_place")
 STRUCTURE = (ops.state, ops.allocate, ops.accumulate, ops.discard, ops.results)
 NOTHING = Value((0,), torch.uint8)
 NamedPasses = list[tuple[str, Pass]]
