@@ -209,7 +209,7 @@ def test_embedding_gradients_go_row_by_row_into_their_bucket(tied, padding):
 
 
 def test_large_activations_are_written_into_huge_pages(monkeypatch):
-    monkeypatch.setattr("zfx.runtime.device.cpu_ops.CpuOps.large_bytes", 1)
+    monkeypatch.setattr("zfx.runtime.device.cpu_ops._CpuOps.large_bytes", 1)
     make_model = functools.partial(architectures.build, "llama", num_hidden_layers=1)
     with mock.patch(
         "zfx.runtime.device.cpu_ops.empty_on_host",
