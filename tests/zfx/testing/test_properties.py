@@ -69,7 +69,7 @@ def test_the_model_and_the_random_generator_are_left_alone():
         (lambda: Case(RandomModel(), without=("bucket",)), "Unknown optional pass 'bucket'"),
         (lambda: Case(RandomModel(["lstm"])), "Unknown layer 'lstm'"),
         (lambda: case_of(Lambda(lambda self, x: x @ self.a)), "must be a scalar"),
-        (lambda: case_of(Lambda(lambda self, x: self.a.sum() * x.sum().item())), "is one graph"),
+        (lambda: case_of(Lambda(lambda self, x: self.a.sum() * x.numpy().sum())), "is one graph"),
         (lambda: case_of(passes=[lambda graph, setting: None]), "must return the torch.fx.Graph"),
     ],
 )
