@@ -38,7 +38,7 @@ CASES = {
     "promoted": (lambda y, x: (y + x.double()).float(), []),
     "second to a column": (lambda y, x: x[:, :1] * y, ["mul_"]),
     "second to another layout": (lambda y, x: (x.t() + y).as_strided((3, 4), (4, 1)), []),
-    "times one": (lambda y, x: y.sin() * 1.0 / 1, []),
+    "times one": (lambda y, x: (y.sin() * 1.0 / 1).cos(), []),
 }
 
 

@@ -8,6 +8,7 @@ against vector clocks in which every stream may lag, and freed memory is reused 
 import collections
 import contextlib
 import functools
+import operator
 import random
 import time
 import weakref
@@ -163,8 +164,9 @@ class WatchedDevice(Device):
 
     def _free(self, key, stream):
         held, uses = self.held.pop(key, ()), self.uses.pop(key)
-        if stream is not None:
-            stream.freed.append({use: value for use, value in uses.items() if use[3] not in held})
+        if stream is not None:  # The allocator waits for the streams that hold it, and so for what they waited for.
+            done = functools.reduce(operator.or_, (self.streams[name].clock for name in held), collections.Counter())
+            stream.freed.append({use: value for use, value in uses.items() if done[use[3]] < value[0]})
 
     def begin_op(self):
         """Any op may write its result to memory that was freed on its stream."""

@@ -142,7 +142,17 @@ CASES = {
         None,
     ),
     "key": ({"inside": scaled_by(lambda s: s.stack().kept.get((s,), 1)), "setup": keeps(lambda b: {(b[2],): 2})}, None),
-    "id": ({"inside": scaled_by(lambda s: s.stack().kept.get(id(s), 1)), "setup": keeps(lambda b: {id(b[2]): 2})}, 0),
+    "id": ({"inside": scaled_by(lambda s: s.stack().kept.get(id(s), 1)), "setup": keeps(lambda b: {id(b[2]): 2})}, 4),
+    "a shared id": ({"inside": scaled_by(lambda s: {id(s.stack()): 2}[id(s.stack())])}, 5),
+    "its own id, among shared ones": ({"inside": scaled_by(lambda s: {id(s.stack()): 2}.get(id(s)) or 1)}, 5),
+    "its own id, among a block's": (
+        {"inside": scaled_by(lambda s: {id(s.stack().blocks[2]): 2}.get(id(s)) or 1)},
+        None,
+    ),
+    "its own id, in a copy of a table": (
+        {"inside": scaled_by(lambda s: dict(s.stack().kept).get(id(s)) or 1), "setup": keeps(lambda b: {id(b[2]): 2})},
+        None,
+    ),
     "set by the caller": ({"around": sets_gain}, 4),
     "autocast": ({"around": in_other_precision}, 5),
     "hooks on what is saved": ({"around": saves_rounded}, 0),
@@ -209,9 +219,12 @@ def test_copies_give_the_graph_that_tracing_each_block_gives(lora, monkeypatch):
         listed = sorted((info(node).phase, op_name(node), str(info(node).result)) for node in nodes)
         return copies(model), listed, [p.grad for p in model.parameters() if p.requires_grad]
 
+    traced, note = [], blocks.Traced.__post_init__
+    monkeypatch.setattr(blocks.Traced, "__post_init__", lambda self: (traced.append(self), note(self)))
     shared = compute()
+    [with_attention] = [each for each in traced if "scaled_dot_product" in str(each.template.recorder.graph)]
     monkeypatch.setattr(blocks, "FEWEST_BLOCKS", 5)
     unshared = compute()
-    assert (shared[0], unshared[0]) == (4 + 4 * lora, 0)
+    assert (with_attention.copies, unshared[0]) == (4 + 4 * lora, 0)
     assert shared[1] == unshared[1]
     assert all(map(torch.equal, shared[2], unshared[2]))

@@ -57,6 +57,9 @@ def _gathering(engine: Engine, module: torch.nn.Module, save: Any) -> Callable[.
     def save_pretrained(*args: Any, **kwargs: Any) -> Any:
         call = inspect.signature(save).bind(*args, **kwargs)
         arguments = call.arguments if "state_dict" in call.arguments else call.arguments.get("kwargs", {})
+        # With a quantizer transformers reads the model's own state, whatever it is given.
+        if vars(module).get("hf_quantizer") is not None:
+            arguments.pop("state_dict", None)
         given = arguments.get("state_dict")
         if given is None:
             parts: list[Any] = [parameter for parameter in module.parameters() if isinstance(parameter, Master)]

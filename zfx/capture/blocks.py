@@ -151,6 +151,7 @@ class Blocks:
                 return None
             guards[found[0]] = found[1]
         shared = [*traced.outputs.constants, *((guard.read, answer) for guard, answer in traced.answers)]
+        shared += traced.watch.reads.identified
         is_alike = all(same(answer, guard.now()) for guard, answer in traced.answers)
         return guards if is_alike and all(map(likeness.pair, shared, shared)) else None
 

@@ -54,6 +54,8 @@ class Step(NamedTuple):
     """Where its operands are among the frame's locals and stack."""
     detail: Any
     """The name that it reads or writes, its operator, or a call's keywords."""
+    feeds_call: bool = False
+    """Whether its result goes nowhere but into the next instruction, a call."""
 
 
 # For each action, the instructions that take it, and how many operands they have.
@@ -155,6 +157,8 @@ def steps_of(code: CodeType) -> dict[int, Step]:
         before = next((i for i in earlier if i.opname != "PRECALL"), None)
         keywords = code.co_consts[before.arg or 0] if before and before.opname == "KW_NAMES" else ()
         if step := _step(code, instructions[position], _locals_count(code) + depth, keywords):
+            later = [i.opname for i in instructions[position + 1 : position + 3]]
+            step = step._replace(feeds_call=later[:1] == ["CALL"] or later == ["PRECALL", "CALL"])
             # Python 3.11 announces an instruction with a long argument at its prefix only.
             while VERSION == (3, 11) and instructions[position - 1].opname == "EXTENDED_ARG":
                 position -= 1

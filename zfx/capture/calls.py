@@ -103,7 +103,10 @@ class Calls:
     def _native(self, function: Any, args: list[Any], keywords: dict[str, Any]) -> bool:
         native = natives.describe(function)
         args = [*native.receiver, *args]
-        self.reads.takes_addresses |= native.name in GIVE_ADDRESSES
+        if function is id and args and id(args[0]) in self.reads.old and not is_tensor(args[0]):
+            self.reads.identified.append(args[0])
+        else:
+            self.reads.takes_addresses |= native.name in GIVE_ADDRESSES
         if (special := self._special(native, args)) is not None:
             return bool(special(args, keywords))
         if function is torch.is_inference_mode_enabled:

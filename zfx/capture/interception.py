@@ -174,7 +174,7 @@ class Interception:
     def remove(self) -> None:
         for entry in self.entries:
             torch_private.set_parameter_dict(entry.module, dict(dict.items(torch_private.parameter_dict(entry.module))))
-            del vars(entry.module)["forward"]
+            vars(entry.module).pop("forward", None)
             if entry.own_forward is not None:
                 vars(entry.module)["forward"] = entry.own_forward
 

@@ -47,10 +47,18 @@ class Reads:
         self.only_code = False
         """While set, the code may look up functions and classes but no data, since it has to see later changes."""
         self.takes_addresses = False
-        """Whether the code has asked for an `id` or a hash, which no guard sees."""
+        """Whether the code has asked for a hash, or for the `id` of a tensor or a new object, which no guard sees."""
+        self.identified: list[Any] = []
+        """The other objects whose `id` it has asked for."""
         self.require_pure: Callable[[Any], None] = lambda function: None
         self._labels: dict[int, str] = {}
         self._done: dict[Hashable, Any] = {}
+
+    def look_up_id(self, table: dict, address: int) -> None:
+        """If the call has made the table from other `id`s, all that comes out is whether the objects are the same."""
+        *others, last = self.identified or [None]
+        if self.identified and address == id(last) and id(table) not in self.old and {*table} <= {*map(id, others)}:
+            self.identified.pop()
 
     def begin_backward(self) -> None:
         self.guards.in_backward = True

@@ -67,6 +67,7 @@ _RULES = (
     | _under(_ZFX, Trust.SEALED, "engine/wrappers.py:_refuse_ddp")
     | _under(_ZFX, Trust.IMPORT, "integrations/deepspeed/stand_in/modules.py")
     | _under(_ZFX, Trust.PURE, "access/gathering.py integrations/deepspeed/zero.py")
+    | _under(_ZFX, Trust.PURE, "integrations/deepspeed/stand_in/sharding.py:GatheredParameters")
 )
 
 

@@ -91,6 +91,7 @@ class Watch:
         self._lent: list[tuple[dict[str, Any], str]] = []
         self._new_cells: dict[int, types.CellType] = {}
         self._ran_in_forward: set[CodeType] = set()
+        self._passes_id = False
         self._sealed: contextlib.ExitStack | None = None
         self._handlers = _signal_handlers()
 
@@ -303,6 +304,9 @@ class Watch:
 
     def _call(self, step: Step, operands: list[Any]) -> bool:
         function, *args = operands
+        if self._passes_id and function is dict.get and len(args) == 2:
+            self.reads.look_up_id(*args)
+        self._passes_id = function is id and step.feeds_call
         if function is warnings.warn:  # As by default, it shows once, and again when the filters change.
             self.guards.ask(_warning_filters, (), "the filters for warnings")
         if step.action is Action.CALL_UNPACKED:

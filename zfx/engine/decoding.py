@@ -20,11 +20,13 @@ WATCHED_CALLS = 2
 
 class _Wiring(NamedTuple):
     module: torch.nn.Module
-    forward: Callable[..., Any]
+    forward: Callable[..., Any] | None
+    """None if a library has put the class's own back."""
     parameters: dict[str, Any]
 
     def install(self) -> None:
-        vars(self.module)["forward"] = self.forward
+        if self.forward is not None:
+            vars(self.module)["forward"] = self.forward
         torch_private.set_parameter_dict(self.module, self.parameters)
 
 
@@ -88,7 +90,7 @@ class Decoding:
             return []
         wirings: list[tuple[_Wiring, _Wiring]] = []
         for entry in entries:
-            now = _Wiring(entry.module, vars(entry.module)["forward"], torch_private.parameter_dict(entry.module))
+            now = _Wiring(entry.module, vars(entry.module).get("forward"), torch_private.parameter_dict(entry.module))
             parameters = {name: self._plain(lent) for name, lent in now.parameters.items()}
             forward = entry.__wrapped__ if now.forward is entry else now.forward
             wirings.append((now, _Wiring(entry.module, forward, parameters)))

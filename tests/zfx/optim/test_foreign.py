@@ -48,7 +48,7 @@ def muon(parameters):
 
 
 def train(make, load=None, save=None, steps=range(4), **options):
-    """Gives the most whole tensors that were alive, and the share of the optimizer's state that this rank holds."""
+    """Gives the most bytes of whole tensors that were alive, and the share of the optimizer's state that this rank holds."""
     reference, model, alive, most = seeded(Shapes), compiled(**options), weakref.WeakValueDictionary(), [0]
     optimizer = make(model.parameters())
     gather = foreign.gather_whole
@@ -56,7 +56,7 @@ def train(make, load=None, save=None, steps=range(4), **options):
     def counted(*args):
         whole = gather(*args)
         alive[id(whole)] = whole.untyped_storage()
-        most[0] = max(most[0], len(alive))
+        most[0] = max(most[0], sum(storage.nbytes() for storage in alive.values()))
         return whole
 
     if load:
@@ -80,8 +80,9 @@ def train_each():
     for make in (Lion, functools.partial(Lion, twist=centered_later)):
         most, share = train(make, stage=3, precision="bf16", grad_dtype="bf16")
         assert most == 0 and share < 0.52
+    largest = max(p.nbytes for p in Shapes().parameters())
     for make in (muon, torch.optim.Adafactor, adafactor_of_transformers):
-        assert train(make, stage=2, offload_optimizer="cpu")[0] <= 2
+        assert train(make, stage=2, offload_optimizer="cpu")[0] < 2.1 * largest  # one weight and its gradient
     assert train(functools.partial(Lion, twist=normalized), stage=1)[1] == 1
 
 

@@ -41,6 +41,7 @@ def lagging(model):
         wait(stream, event)
 
     Engine.of(model).world.device.streams[StreamName.HOST].submit(lambda: gate.wait(PATIENCE))
+    del model  # so that the caller can drop it
     with mock.patch.object(CallerStream, "wait", opening):
         try:
             yield gate

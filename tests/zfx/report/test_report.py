@@ -79,18 +79,8 @@ def test_the_perfetto_trace_has_a_track_for_each_stream(report, tmp_path):
     report.save(tmp_path / "step.json")
     events = json.loads((tmp_path / "step.json").read_text())["traceEvents"]
     tracks = {event["args"]["name"]: event["tid"] for event in events if event["name"] == "thread_name"}
-    assert set(tracks) == {
-        "phase",
-        "compute",
-        "gather",
-        "reduce",
-        "to_device",
-        "to_host",
-        "host",
-        "read",
-        "update_read",
-        "write",
-    }
+    offload = {"to_device", "to_host", "host", "update_read", "write"}
+    assert set(tracks) == {"phase", "compute", "gather", "reduce"} | offload
     slices = {name: [e for e in events if e["ph"] == "X" and e["tid"] == tid] for name, tid in tracks.items()}
     for track in slices.values():
         assert all(first["ts"] + first["dur"] <= second["ts"] for first, second in itertools.pairwise(track))
