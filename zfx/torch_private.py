@@ -32,7 +32,6 @@ __all__ = [
 without_dispatch_modes = _disable_current_modes
 without_torch_function = torch._C.DisableTorchFunctionSubclass
 with_torch_function = torch._C._EnableTorchFunction
-with_torch_function = torch._C._EnableTorchFunction
 without_dynamo = torch._disable_dynamo
 without_autocast = torch._C._DisableAutocast
 no_torch_function = torch._C._disabled_torch_function_impl
@@ -127,7 +126,7 @@ def has_other_views(tensors: Sequence[torch.Tensor]) -> bool:
     """Whether any tensor but these, which share one storage, and their base shares it too."""
     known = {each._cdata for tensor in tensors for each in (tensor, tensor._base) if each is not None}
     storage = tensors[0].untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata) > len(known) + 1  # type: ignore[attr-defined]
+    return torch._C._storage_Use_Count(storage._cdata) > len(known) + 1
 
 
 def is_batched(tensor: torch.Tensor) -> bool:

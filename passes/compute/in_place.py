@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 
 from zfx.ir import ops
 from zfx.ir.effects import Aliases, is_pointwise, is_pure, schema_of
-from zfx.ir.graph import find, info, phase_of, value_of
+from zfx.ir.graph import find, info, operands, phase_of, value_of
 from zfx.ir.pass_spec import Property, declare
 from zfx.ir.setting import Setting
 
@@ -70,7 +70,7 @@ class _Uses:
             return False
         root, source = self.roots[operand], operand
         while source.target in KEEP_DENSE:
-            source = source.args[0]
+            source = operands(source)[0]
         is_own = source is root and (root.target in MAKE_DENSE or (is_pointwise(root) and is_pure(root)))
         is_last = self.last[root] is node and root not in self.escaped and phase_of(root) is phase_of(node)
         readers = sum(isinstance(arg, Node) and self.roots[arg] is root for arg in node.args)

@@ -55,8 +55,10 @@ def finish_updates() -> None:
 def abandon_updates(device: Any, error: BaseException) -> None:
     """A device's threads have dropped their work, whichever model's it was."""
     for key, update in list(RUNNING.items()):
-        if update.device is device and RUNNING.pop(key, None) and (owner := update.owner()) is not None:
-            owner.fault = owner.fault or error
+        if update.device is device:
+            RUNNING.pop(key, None)
+            if (owner := update.owner()) is not None:
+                owner.fault = owner.fault or error
 
 
 @atexit.register

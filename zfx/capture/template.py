@@ -140,7 +140,7 @@ class _Block(Linked):
         return output[0]
 
     @staticmethod
-    def backward(ctx: Any, tangent: torch.Tensor | None) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, tangent: torch.Tensor | None) -> Any:
         if tangent is None:
             return (None,) * len(ctx.needs_input_grad)
         return None, None, *untraced(ctx.copy.backward, ctx.saved_tensors[0], tangent)

@@ -65,7 +65,7 @@ def as_one_call(engine: Engine, generate: Callable[..., Any], memory: int) -> Ca
         if engine.call_scope is not None:
             return generate(*args, **kwargs)
         with contextlib.ExitStack() as stack:
-            blocks = []
+            blocks: list[Block] = []
             while isinstance(block := engine.interception.handler, Block):
                 stack.enter_context(block.aside())
                 blocks.append(block)

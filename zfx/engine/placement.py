@@ -73,7 +73,7 @@ def pack_quantized(model: torch.nn.Module) -> dict[str, Format]:
     """Replaces each quantized weight with its words, one at a time, and gives the formats by name."""
     homes, formats = _homes(model), {}
     for name, module, weight, found in quantized_weights(model):
-        packed = torch.nn.Parameter(found.pack(found.parts_of(weight, module)), requires_grad=False)
+        packed: torch.Tensor = torch.nn.Parameter(found.pack(found.parts_of(weight, module)), requires_grad=False)
         # Whoever kept the object then lets go of its memory too. torch refuses while a graph has saved it.
         with contextlib.suppress(RuntimeError):
             torch.utils.swap_tensors(weight, packed)

@@ -48,7 +48,7 @@ def muon(parameters):
 
 
 def train(make, load=None, save=None, steps=range(4), **options):
-    """Gives the most bytes of whole tensors that were alive, and the share of the optimizer's state that this rank holds."""
+    """Gives the most bytes of whole tensors alive at once, and this rank's share of the optimizer's state."""
     reference, model, alive, most = seeded(Shapes), compiled(**options), weakref.WeakValueDictionary(), [0]
     optimizer = make(model.parameters())
     gather = foreign.gather_whole
