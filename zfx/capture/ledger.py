@@ -24,6 +24,8 @@ SMALL_CHANGE = 1.0
 
 
 class Ledger:
+    _was_frozen = False
+
     def __init__(self) -> None:
         self.causes: collections.Counter[tuple[str, str]] = collections.Counter()
         """How many traces each value and line has caused."""
@@ -37,6 +39,12 @@ class Ledger:
         """Of each module's last compile."""
         self._credit, self._share = SMALL_CHANGE, SAVED_SHARE
         self._since = time.monotonic()
+
+    @staticmethod
+    def _heap_is_frozen() -> bool:
+        """By the script. Python counts frozen objects one by one, so a yes is remembered."""
+        Ledger._was_frozen = Ledger._was_frozen or gc.get_freeze_count() > 0
+        return Ledger._was_frozen
 
     def begin_call(self) -> None:
         """One from outside the model."""
@@ -65,7 +73,7 @@ class Ledger:
     def compiling(self, module: str, task: str) -> Iterator[None]:
         # All that compiling makes lives on, so the collector would search a large heap for nothing.
         collects, started, work = gc.isenabled(), time.monotonic(), time.thread_time()
-        is_early = collects and self._calls <= FREE_CALLS and not gc.get_freeze_count()
+        is_early = collects and self._calls <= FREE_CALLS and not Ledger._heap_is_frozen()
         if is_early:
             gc.collect(1)
         gc.disable()
