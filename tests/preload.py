@@ -2,10 +2,18 @@
 
 import gc
 
+import hypothesis  # noqa: F401
 import peft  # noqa: F401
-import torch._dynamo  # noqa: F401
+import pytest  # noqa: F401
+import sympy.tensor.tensor  # noqa: F401
+import torch._dynamo
+import torch.export._trace  # noqa: F401
 
-import zfx.compiler  # noqa: F401
+import zfx.checkpoint
+import zfx.cli
+import zfx.compiler
+import zfx.optim
+import zfx.report  # noqa: F401
 from zfx.capture import ledger
 
 ledger.FREE_CALLS = 10**9  # What is compiled would otherwise depend on how busy the machine is.

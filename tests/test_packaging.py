@@ -5,7 +5,6 @@ import shutil
 import site
 import subprocess
 import sys
-from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
 import pytest
@@ -34,7 +33,8 @@ def source(tmp_path_factory):
 @pytest.fixture(scope="module")
 def installed(source, tmp_path_factory):
     wheels, target = tmp_path_factory.mktemp("wheels"), tmp_path_factory.mktemp("target")
-    run("-m", "pip", "wheel", "--no-deps", "--no-index", "--no-build-isolation", "--wheel-dir", wheels, source)
+    command = ["-m", "pip", "wheel", "--no-deps", "--no-index", "--no-build-isolation", "--wheel-dir", wheels, source]
+    run(*command, env=os.environ | {"CC": "none", "CXX": "none"})  # tests/csrc/test_build.py builds the kernel
     (wheel,) = wheels.glob("*.whl")
     run("-m", "pip", "install", "--no-deps", "--no-index", "--target", target, wheel)
     return target
@@ -49,11 +49,6 @@ def test_the_wheel_has_every_source_file_under_one_package(source, installed):
     ]
     assert missing == []
     assert {entry.name for entry in installed.iterdir() if entry.suffix != ".dist-info"} == {"bin", "zfx"}
-
-
-@pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
-def test_the_wheel_has_the_built_cpu_kernel(installed):
-    assert [file for file in installed.rglob("*") if file.name.endswith(tuple(EXTENSION_SUFFIXES))]
 
 
 def test_the_installed_demo_runs_outside_the_checkout(installed, tmp_path):

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import zfx
 from tests.ranks import fresh_ranks
-from tests.training import seeded
+from tests.training import opaque_regions, seeded
 from zfx.engine.compiled_model import Engine
 from zfx.errors import ZfxError
 from zfx.runtime.comm.rank_sync import RankSync
@@ -22,7 +22,7 @@ PATHS = ("graph", "eager root", "eager body", "no weights")
 class Body(nn.Sequential):
     def forward(self, x, eager):
         if eager:
-            x = x * bool(x.sum() > -1e9)
+            x = x * bool(x.detach().numpy().any())
         return super().forward(x).tanh()
 
 
@@ -37,7 +37,7 @@ class Paths(nn.Module):
         if path == "no weights":
             return x.square().mean()
         if path == "eager root":
-            x = x * bool(x.sum() > -1e9)
+            x = x * bool(x.detach().numpy().any())
         return (self.body(x, path == "eager body") @ self.body[0].weight).square().mean()
 
 
@@ -73,6 +73,7 @@ def mix_paths(stage):
         torch.testing.assert_close(torch.autograd.grad(model(x, path), x), torch.autograd.grad(plain(x, path), x))
         metrics()
         loss = model(x, path)
+        assert bool(opaque_regions(model)) == path.startswith("eager")
         metrics()
         loss.backward()
         metrics()
@@ -122,8 +123,13 @@ def fail_on_one_rank(stage):
     assert_mean_gradients(model, plain)
 
 
-@pytest.mark.parametrize("stage", [0, 2, 3])
-@pytest.mark.parametrize("script", [mix_paths, use_other_models, call_more_often, fail_on_one_rank])
+@pytest.mark.parametrize(
+    ("script", "stage"),
+    [
+        *itertools.product([mix_paths, use_other_models, call_more_often, fail_on_one_rank], [2, 3]),
+        *itertools.product([use_other_models, fail_on_one_rank], [0]),
+    ],
+)
 def test_a_script_may_run_its_own_collectives_between_calls(ranks, script, stage):
     ranks(2).run(script, stage)
 

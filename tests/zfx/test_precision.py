@@ -88,7 +88,9 @@ class Positional(nn.Module):
 
     def forward(self, x):
         hidden = self.first(x) + self.table
-        return nn.functional.linear(self.norm(hidden), self.last.weight) * (x.max().item() if self.opaque else 1)
+        return nn.functional.linear(self.norm(hidden), self.last.weight) * (
+            x.float().numpy().max() if self.opaque else 1
+        )
 
 
 @pytest.mark.parametrize("opaque", [False, True])

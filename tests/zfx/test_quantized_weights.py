@@ -9,9 +9,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import zfx
+from zfx.checkpoint import CheckpointError
 from zfx.checkpoint.export import export
 from zfx.engine.compiled_model import Engine
-from zfx.errors import CheckpointError, OptionError, ZfxError
+from zfx.errors import OptionError, ZfxError
 from zfx.ir import ops
 from zfx.ir.graph import find
 from zfx.quantized.linear import QUANTIZED_MATMULS

@@ -1,8 +1,10 @@
 """Batches whose masks, lengths and numbers change stay one graph, after a few traces."""
 
+import itertools
 import logging
 import math
 import time
+import types
 from unittest import mock
 
 import pytest
@@ -158,7 +160,7 @@ def test_a_number_that_changes_becomes_a_symbol(name):
     def loss(model, batch):
         return model(*batch[1:], n=batch[0] + 2, more={"rates": [batch[0] / 9]})
 
-    model = check_parity(lambda: Applies(function), batch, loss, steps=9, between=between)
+    model = check_parity(lambda: Applies(function), batch, loss, steps=9 if traces else 7, between=between)
     assert (type(GAIN), type(model.scale), type(model.settings["count"])) == (float, float, int)
     assert "isinstance" not in globals()
     if traces:
@@ -283,6 +285,8 @@ def check_blocks(between, steps):
 def test_a_trace_waits_until_steps_have_paid_for_it(monkeypatch):
     for name, value in {"FREE_CALLS": 1, "SMALL_CHANGE": 0.0, "SAVED_SHARE": 0.0, "WAITING_SHARE": 0.0}.items():
         monkeypatch.setattr(ledger, name, value)
+    ticks = itertools.count().__next__  # so that each compile costs the same
+    monkeypatch.setattr(ledger, "time", types.SimpleNamespace(monotonic=time.monotonic, thread_time=ticks))
     model = check_blocks(lambda model, step: setattr(model, "mode", "x" * (step + 1)), steps=5)
     assert "waits to be traced for mode" in opaque_regions(model)[""].reason
     assert traces_made(model) == 2
@@ -313,7 +317,7 @@ def ranks_afford_other_traces(stage):
         ids = torch.randint(0, 32, (2, 5 + step), generator=generator)
         return {"input_ids": ids, "labels": ids, "attention_mask": torch.ones_like(ids).tril(3 + step // 3 * 9)}
 
-    answers = [iter([1, 0, 0, 1, 0, 0, 0, 1]), iter([0, 0, 1, 0, 0, 0, 1, 1])][rank_and_size()[0]]
+    answers = [iter([1, 0, 0, 1, 0, 0, 0, 1]), iter([0, 0, 1, 0, 0, 0, 1])][rank_and_size()[0]]
     with mock.patch.object(ledger.Ledger, "affords", lambda *_: next(answers, 1)):
         model = check_parity(
             make_model, make_batch, lambda m, b: m(**b).loss, steps=6, micro_batches=2, no_sync=True, stage=stage

@@ -95,7 +95,7 @@ def save_once(path, mark):
     save_marked(path, tiny(), mark, keep=1)
 
 
-@pytest.mark.parametrize(("name", "stride"), [("step-1", 1), ("step-2", 3)], ids=["over the last", "beside it"])
+@pytest.mark.parametrize(("name", "stride"), [("step-1", 1), ("step-2", 5)], ids=["over the last", "beside it"])
 def test_a_kill_at_any_point_leaves_a_whole_checkpoint(ranks, tmp_path, name, stride):
     ranks(2).run(save_once, tmp_path / "original/step-1", 1)
     marks = []

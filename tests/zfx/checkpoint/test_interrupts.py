@@ -31,7 +31,7 @@ class Net(nn.Module):
         self.layers = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))
 
     def forward(self, x, eager=False):
-        return self.layers(x * bool(x.sum() > 0) if eager else x).square().mean()
+        return self.layers(x * bool(x.numpy().sum() > 0) if eager else x).square().mean()
 
 
 def build(stage=3, family=zfx.optim):

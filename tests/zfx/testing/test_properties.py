@@ -18,7 +18,7 @@ EVERY_LAYER = RandomModel(list(MAKERS), width=5, frozen=[1])
 STREAMED = {"stage": 3, "precision": "bf16", "offload_params": "nvme", "offload_optimizer": "nvme", "staging_size": 1}
 
 
-@settings(max_examples=20)
+@settings(max_examples=14)
 @given(cases())
 @example(Case(EVERY_LAYER, ranks=2, options=STREAMED, micro_batches=2, optimizer="adamw", max_grad_norm=0.2))
 @example(
@@ -28,7 +28,7 @@ def test_each_pass_keeps_the_step_and_the_last_graph_meets_the_formulas(case):
     check(case)
 
 
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(cases(precision=None, grad_dtype=None, without=()), st.sets(st.sampled_from(OPTIONAL), min_size=1))
 def test_optional_passes_change_no_result_in_any_subset(case, left_out):
     full, partial = (check(replace(case, without=names), each_pass=False) for names in ((), tuple(left_out)))

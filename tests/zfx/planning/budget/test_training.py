@@ -19,6 +19,7 @@ from zfx.engine.compiled_model import Engine
 
 BUCKETS = {"bucket_size": 40000}
 LOSS = torch.nn.Module.__call__
+SHALLOW = functools.partial(Stack, depth=2)
 
 
 class Branching(Stack):
@@ -136,7 +137,7 @@ def evaluate_first(folder):
             assert strategy_of(model).offloaded_weights
 
     options = {"stage": "auto", "offload_params": "nvme", "offload_dir": folder, "memory_budget": "1GiB"}
-    model = check_parity(Stack, batches(lambda *_: 8), LOSS, between=evaluate, family="torch", **options, **BUCKETS)
+    model = check_parity(SHALLOW, batches(lambda *_: 8), LOSS, between=evaluate, family="torch", **options, **BUCKETS)
     assert strategy_of(model).stage == 1
 
 
@@ -147,7 +148,7 @@ def test_an_evaluation_before_training_commits_to_no_plan(ranks, tmp_path):
 def resume(folder):
     def start():
         options = {"stage": "auto", "offload_optimizer": "nvme", "offload_dir": folder, "memory_budget": "1GiB"}
-        model = zfx.compile(seeded(Stack), precision="bf16", **options, **BUCKETS)
+        model = zfx.compile(seeded(SHALLOW), precision="bf16", **options, **BUCKETS)
         return model, zfx.optim.AdamW(model.parameters())
 
     def step(model, optimizer):

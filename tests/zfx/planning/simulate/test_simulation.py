@@ -8,10 +8,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tests.zfx.report.models import Stack
 from zfx.ir.cost import CostModel
+from zfx.ir.roofline import flops_of
 from zfx.ir.values import Phase, StreamName, Tier
 from zfx.options import Options
 from zfx.planning.simulate import Kind, simulate
-from zfx.planning.simulate.work import flops_of
 from zfx.report.planner import Planner
 
 INSTANT = 1e30
