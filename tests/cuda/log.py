@@ -17,6 +17,7 @@ from tests.cuda.stub import VARIABLE
 from zfx.ir.blocks import BLOCK, BLOCK_BYTES
 from zfx.runtime.kernels.compiled import FORMATS, LAYOUTS, TILE, WORK
 from zfx.runtime.kernels.cpu import CpuKernels
+from zfx.runtime.kernels.table import FULL_UPDATE_WIDTH
 
 LAUNCHES = ("kernel", "copy", "collective")
 ITEM_SIZES = {name: dtype.itemsize for dtype, name in FORMATS.items()}
@@ -88,7 +89,8 @@ def logged(operands=False):
         if entry.name in LAYOUTS:
             arguments = bytes.fromhex(entry.arguments)
             tiles, count, norm, _ = WORK.unpack_from(arguments)
-            width = 3 if "quantize" in entry.name else {"combine": 3, "norm": 2}.get(entry.name.split("_")[0], 5)
+            job = entry.name.split("_")[0]
+            width = 3 if "quantize" in job else {"combine": 3, "norm": 2}.get(job, FULL_UPDATE_WIDTH)
             rows = (ctypes.c_int64 * width * count).from_address(tiles)
             entry.reads, entry.writes = _touched_by(entry.name, rows, arguments[WORK.size :], norm)
 

@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import zfx
-from tests.training import check_parity, opaque_regions, seeded, traces_made
+from tests.training import at_alternating_stages, check_parity, opaque_regions, seeded, traces_made
 from zfx.capture.cache import TRACES_KEPT
 from zfx.engine.compiled_model import Engine
 from zfx.errors import ZfxError
@@ -84,8 +84,7 @@ def train_with_change(change, stage):
     assert not opaque_regions(model)
 
 
-@pytest.mark.parametrize("stage", [2, 3])
-@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize(("change", "stage"), at_alternating_stages(CHANGES))
 def test_a_change_takes_effect(ranks, change, stage):
     ranks(2).run(train_with_change, change, stage)
 

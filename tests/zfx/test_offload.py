@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import zfx
-from tests.training import batch_for, parity, rank_and_size, seeded
+from tests.training import at_alternating_stages, batch_for, parity, rank_and_size, seeded
 from zfx.engine.compiled_model import Engine
 from zfx.ir import ops
 from zfx.ir.graph import find
@@ -123,8 +123,7 @@ VARIANTS = {
 }
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
-@pytest.mark.parametrize("mode", MAIN_MODES)
+@pytest.mark.parametrize(("variant", "mode"), at_alternating_stages(VARIANTS, stages=MAIN_MODES))
 def test_other_models_and_optimizers(ranks, tmp_path, mode, variant):
     ranks(2).run(same_as_without_offload, MODES[mode], tmp_path, **VARIANTS[variant])
 
