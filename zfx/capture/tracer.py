@@ -2,6 +2,8 @@
 
 import contextlib
 import contextvars
+import sys
+import traceback
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -131,9 +133,14 @@ class Tracer:
             torch_private.symbolic_composites(self.recorder.fakes.mode),
             self.entry.interception.handled_by(self),
         ):
+            handled = sys.exception()
             try:
                 yield
             finally:
+                # In torch 2.11 a checkpoint that an error has left keeps its hooks on until its frame is dropped.
+                raised = None if sys.exception() is handled else sys.exception()
+                for error in filter(None, (raised, self.recorder.failure, self.watch.failure)):
+                    traceback.clear_frames(error.__traceback__)
                 torch.clear_autocast_cache()
 
     def record(self, inputs: list[torch.Tensor], args: tuple, kwargs: dict[str, Any]) -> tuple[Outputs, Flow]:
