@@ -786,6 +786,21 @@ def name_of_a_tensors_class(block, exits):
     return Habit(lambda b, hidden: hidden * (1 + (type(hidden).__name__ == "Tensor")))
 
 
+@habit(compiled=True)
+def asks_which_library_a_weight_is_from(block, exits):
+    return scaled_by(lambda b: 1 + type(b.inner.weight).__module__.startswith("torchao."), lambda k: None)
+
+
+@habit(compiled=False)
+def module_of_a_tensors_class(block, exits):
+    return Habit(lambda b, hidden: hidden * (1 + type(hidden).__module__.startswith(("numpy", "torch"))))
+
+
+@habit(compiled=False)
+def module_of_a_tensors_class_through_map(block, exits):
+    return Habit(lambda b, hidden: hidden * (1 + any(map(type(hidden).__module__.startswith, ["torch"]))))
+
+
 @habit(compiled=False)
 def table_of_tensor_classes(block, exits):
     return Habit(lambda b, hidden: hidden * {torch.Tensor: 2}.get(type(hidden), 1))

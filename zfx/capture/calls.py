@@ -138,6 +138,7 @@ class Calls:
             is_pure = natives.is_pure_class(function) or issubclass(function, torch_private.TensorBase)
         else:
             native = natives.describe(function)
+            self.tensors.inspected([value for value in native.receiver if type(value) is str])
             self.reads.takes_addresses |= native.name in GIVE_ADDRESSES
             is_pure = natives.is_pure(native) and native.name not in READ_MORE
             is_pure &= native.home is not contextvars.ContextVar
@@ -176,6 +177,8 @@ class Calls:
             return lambda args, _: reads.variable(args[0]) and None
         if home is _thread.LockType and name in ("acquire", "release"):
             raise Untraceable("waits for another thread, or wakes one")
+        if home is str and name == "startswith" and reads.guards.by_user:
+            return lambda args, _: self._starts_with(args)
         if home is str and name in ("format", "format_map") and READS_ATTRIBUTES.search(args[0]):
             raise Untraceable("formats an object's attributes")
         if kind_of(home) is Kind.DICT and name in LOOKUPS and args[1:]:
@@ -183,6 +186,10 @@ class Calls:
         if kind_of(home) in (Kind.DICT, Kind.COLLECTION) and name not in ("fromkeys", "__class_getitem__"):
             return lambda args, keywords: self._container_method(name, args, keywords)
         return None
+
+    def _starts_with(self, args: list[Any]) -> None:
+        self.tensors.inspected(args)
+        self.reads.use(tuple(args))
 
     def _lookup(self, container: Any, key: Any) -> None:
         if self.reads.guards.by_user:

@@ -24,6 +24,9 @@ BYPASS_THE_RECORDER = (
     *("_pad_packed_sequence", "lstm", "gru", "rnn_tanh", "rnn_relu"),
 )
 """These change a real tensor, or may read its values, before any dispatch mode is asked."""
+CLASS_NAMES = " ".join(f"{cls.__module__} {cls.__name__}" for cls in (torch.Tensor, torch.nn.Parameter, Fake))
+JUDGED_LATER = ("__name__", "__module__", "startswith")
+"""Code may get these from a fake's class or name. What it does with them is inspected."""
 
 
 def description(tensor: torch.Tensor) -> tuple[Any, ...]:
@@ -47,13 +50,13 @@ def _names_no_tensor_class(value: Any) -> bool:
     if type(value) in (tuple, list, set, frozenset, dict):
         return all(map(_names_no_tensor_class, value))
     if type(value) is str:
-        return value not in "Tensor Parameter Fake"
+        return value not in CLASS_NAMES
     return isinstance(value, type) and not issubclass(value, torch.Tensor)
 
 
 def _is_fake_class(value: Any) -> bool:
-    """Or its name."""
-    return value is Fake or value is Fake.__name__
+    """Or its name, or its module's."""
+    return value is Fake or value is Fake.__name__ or value is Fake.__module__
 
 
 def has_tensors(values: list[Any]) -> bool:

@@ -27,7 +27,7 @@ from zfx.capture.identity import parameter_for
 from zfx.capture.interception import Entry, Interception
 from zfx.capture.kinds import Kind, kind_of
 from zfx.capture.reads import Reads
-from zfx.capture.tensor_uses import TensorUses, description, is_tensor
+from zfx.capture.tensor_uses import JUDGED_LATER, TensorUses, description, is_tensor
 from zfx.capture.trust import Trust, trust_in
 from zfx.capture.untraceable import Untraceable, first_line, is_zfx_file
 
@@ -229,7 +229,7 @@ class Watch:
             self._global(frame, step.detail)
             return False
         operands = bytecode.operands(frame, step.slots)
-        if self.guards.by_user and action in INSPECT and step.detail != "__name__":
+        if self.guards.by_user and action in INSPECT and step.detail not in JUDGED_LATER:
             self.tensors.inspected(operands)
         if action is Action.CONTAINS:
             self.tensors.look_for(*operands)
