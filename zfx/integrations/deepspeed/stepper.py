@@ -7,10 +7,11 @@ from collections.abc import Iterator
 import torch
 
 from zfx import torch_private
-from zfx.engine.compiled_model import Engine
+from zfx.engine.compiled_model import Engine, engine_of
 from zfx.integrations.deepspeed.config import Config
 from zfx.optim.base import GraphOptimizer
 from zfx.optim.rebind import follow_compile
+from zfx.parameters.sharded import Master
 
 
 class Stepper:
@@ -25,15 +26,10 @@ class Stepper:
 
     def measure(self, optimizer: torch.optim.Optimizer) -> torch.Tensor:
         """The global norm of the optimizer's gradients, summed in fp32 whatever their dtype. All ranks call it."""
-        engine = self.engine
         follow_compile(optimizer)
-        engine.prepare_step()
-        slots: dict[int, list[int]] = {}
-        for parameter in _with_gradients(optimizer):
-            if name := engine.weights.names.get(id(parameter)):
-                bucket, slot = engine.layout.places[name]
-                slots.setdefault(bucket.index, []).append(bucket.slots.index(slot))
-        return engine.buckets.measure({bucket: {0: tuple(found)} for bucket, found in slots.items()})[0].sqrt()
+        parameters = [p for group in optimizer.param_groups for p in group["params"] if isinstance(p, Master)]
+        engines = dict.fromkeys([self.engine, *map(engine_of, parameters)])  # Several models may share an optimizer.
+        return torch.stack([_squared_norm(engine, optimizer) for engine in engines]).sum().sqrt()
 
     def step(self, optimizer: torch.optim.Optimizer, norm: torch.Tensor | None = None) -> None:
         """`norm` is what `measure` gave, if the caller has asked already."""
@@ -85,6 +81,16 @@ class Stepper:
         if self.config.wall_clock_breakdown:
             times = " ".join(f"{phase}={1000 * spent:.1f}ms" for phase, spent in seconds.items())
             print(f"zfx: step={self.steps} {times}", flush=True)
+
+
+def _squared_norm(engine: Engine, optimizer: torch.optim.Optimizer) -> torch.Tensor:
+    engine.prepare_step()
+    slots: dict[int, list[int]] = {}
+    for parameter in _with_gradients(optimizer):
+        if name := engine.weights.names.get(id(parameter)):
+            bucket, slot = engine.layout.places[name]
+            slots.setdefault(bucket.index, []).append(bucket.slots.index(slot))
+    return engine.buckets.measure({bucket: {0: tuple(found)} for bucket, found in slots.items()})[0]
 
 
 def _with_gradients(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:

@@ -107,6 +107,29 @@ def test_weights_gradients_and_moments_are_read_and_set(ranks, stage):
     ranks(2).run(fragments, stage)
 
 
+def shared_optimizer():
+    def pair():
+        models = torch.nn.ModuleList([seeded(Regression), seeded(Regression)])
+        return models, torch.optim.Adagrad(models.parameters(), lr=0.1, initial_accumulator_value=1.0)
+
+    (plain, reference), (models, optimizer) = pair(), pair()
+    zfx.compile(models[1], stage=1)
+    engine = deepspeed.initialize(model=models[0], optimizer=optimizer, config=config(1, gradient_clipping=0.1))[0]
+    rows = rows_for(0, 0)
+    engine.backward(engine(rows) + 2 * models[1](rows))
+    engine.step()
+    (plain[0](rows) + 2 * plain[1](rows)).backward()
+    assert engine.get_global_grad_norm() == pytest.approx(
+        torch.nn.utils.clip_grad_norm_(plain.parameters(), 0.1).item()
+    )
+    reference.step()
+    assert_same_weights(models[1], plain[1])
+
+
+def test_clipping_spans_all_models_of_an_optimizer(ranks):
+    ranks(2).run(shared_optimizer)
+
+
 def test_zero_to_fp32_converts_deepspeeds_own_checkpoints(tmp_path):
     convert = deepspeed.utils.zero_to_fp32.convert_zero_checkpoint_to_fp32_state_dict
     convert(job.HERE / "stage-3", tmp_path, safe_serialization=True)
