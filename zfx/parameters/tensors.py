@@ -183,10 +183,11 @@ class _Unshard(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, whole: list[torch.Tensor]) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
         return whole[0].detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+    def backward(ctx: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor | None, None]:
         return gradient, None
 
 

@@ -130,6 +130,27 @@ def test_clipping_spans_all_models_of_an_optimizer(ranks):
     ranks(2).run(shared_optimizer)
 
 
+class FirstOnly(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, student, teacher):
+        return student + teacher.sum()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, None
+
+
+def teacher_in_a_loss():
+    teacher = deepspeed.initialize(model=seeded(Regression).eval(), config=config(3))[0]
+    weight = teacher.module.layers[0].weight
+    FirstOnly.apply(torch.ones((), requires_grad=True), weight.full_tensor()).backward()
+    assert weight.grad is None
+
+
+def test_a_teachers_full_weight_gets_no_gradient_if_the_loss_gives_none(ranks):
+    ranks(2).run(teacher_in_a_loss)
+
+
 def test_zero_to_fp32_converts_deepspeeds_own_checkpoints(tmp_path):
     convert = deepspeed.utils.zero_to_fp32.convert_zero_checkpoint_to_fp32_state_dict
     convert(job.HERE / "stage-3", tmp_path, safe_serialization=True)
