@@ -104,7 +104,7 @@ def lit(folder):
         strategy = zfx.lightning.ZeroStrategy(config(stage)) if stage else "ddp"
         quiet = dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing"), False)
         options |= {"accumulate_grad_batches": 2, "gradient_clip_val": 0.5, "max_epochs": epochs}
-        trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy=strategy, **quiet, **options)
+        trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy=strategy, **quiet | options)
         module = Module(seed=resume is not None)
         trainer.fit(module, parts()[1], ckpt_path=resume and folder / resume)
         trainer.save_checkpoint(folder / f"{stage}-{epochs}.ckpt")
@@ -119,6 +119,15 @@ def lit(folder):
         assert_same_weights(module, expected)
         assert own_loss == pytest.approx(loss)
     assert 1e-6 < abs(fit(2, 2, precision="bf16-mixed")[1] / loss - 1) < 0.05
+
+    def resumed_with_an_average(stage):
+        """The callback moves the checkpoint's state dict to another key, and puts the average in its place."""
+        callback = lightning.pytorch.callbacks.WeightAveraging
+        each_epoch = lightning.pytorch.callbacks.ModelCheckpoint(folder / f"averaged-{stage}", "first")
+        fit(stage, 1, callbacks=[callback(), each_epoch], enable_checkpointing=True)
+        return fit(stage, 2, f"averaged-{stage}/first.ckpt", callbacks=[callback()])[0]
+
+    assert_same_weights(resumed_with_an_average(3), resumed_with_an_average(None))
 
 
 def test_the_strategy_trains_and_resumes_as_on_ddp(pair, tmp_path):

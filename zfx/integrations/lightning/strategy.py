@@ -18,6 +18,8 @@ from zfx.integrations.deepspeed.in_graph import move_into_graph
 from zfx.integrations.loops import read_loop_config
 
 _PRECISIONS = {"bf16-mixed": "bf16", "bf16-true": "bf16", "16-mixed": "fp16", "16-true": "fp16"}
+_IN_SHARDS = "zfx_in_shards"
+"""For each dict in a checkpoint, the entries that are the module's own state, which only the shards hold."""
 
 
 class ZeroStrategy(DDPStrategy):
@@ -33,6 +35,8 @@ class ZeroStrategy(DDPStrategy):
             )
         self._source = zero_config
         self._is_sharded_checkpoint = False
+        self._own_state: dict[str, Any] = {}
+        """What hooks were given as the module's state dict, while a checkpoint is saved or loaded."""
 
     def setup(self, trainer: Any) -> None:
         self.accelerator.setup(trainer)
@@ -74,7 +78,8 @@ class ZeroStrategy(DDPStrategy):
         return True
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        return {}
+        self._own_state = self.lightning_module.state_dict()
+        return dict(self._own_state)
 
     def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         return {}
@@ -82,7 +87,8 @@ class ZeroStrategy(DDPStrategy):
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         if storage_options is not None:
             raise OptionError("ZeroStrategy saves to a folder on a mounted file system: leave out storage_options.")
-        torch.save(checkpoint, pickled := io.BytesIO())
+        own, self._own_state = self._own_state, {}
+        torch.save(_without(own, checkpoint), pickled := io.BytesIO())
         optimizers = self.optimizers if "optimizer_states" in checkpoint else None
         zfx.save(filepath, self.lightning_module, optimizers, torch.frombuffer(pickled.getbuffer(), dtype=torch.uint8))
 
@@ -95,13 +101,34 @@ class ZeroStrategy(DDPStrategy):
         pickled = zfx.load(checkpoint_path, model, optimizers, strict=model.strict_loading)
         if not isinstance(pickled, torch.Tensor):
             raise OptionError(f"ZeroStrategy didn't save {checkpoint_path}: load it with zfx.load, in on_fit_start.")
-        return torch.load(io.BytesIO(pickled.numpy().tobytes()), "cpu", weights_only=weights_only)
+        checkpoint = torch.load(io.BytesIO(pickled.numpy().tobytes()), "cpu", weights_only=weights_only)
+        own = model.state_dict()
+        if checkpoint.get("state_dict"):  # A hook saved other weights, such as an average, which will overwrite these.
+            own = {name: value.clone() if torch.is_tensor(value) else value for name, value in own.items()}
+        for key, names in checkpoint.pop(_IN_SHARDS, {}).items():
+            checkpoint[key].update({name: own[name] for name in names if name in own})
+        self._own_state = own
+        return checkpoint
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        own, self._own_state = self._own_state, {}
         if not self._is_sharded_checkpoint:
             super().load_model_state_dict(checkpoint, strict)
+        elif changed := _without(own, checkpoint).get("state_dict"):
+            super().load_model_state_dict({"state_dict": own | changed}, strict)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         if not self._is_sharded_checkpoint:
             for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=True):
                 optimizer.load_state_dict(state)
+
+
+def _without(own: dict[str, Any], checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    """Hooks may move the module's state dict to another key, or replace some of its entries."""
+    rest = {**checkpoint, _IN_SHARDS: {}}
+    for key, part in checkpoint.items():
+        if isinstance(part, dict) and (names := [name for name in own if name in part and part[name] is own[name]]):
+            rest[_IN_SHARDS][key], rest[key] = names, dict(part)
+            for name in names:
+                del rest[key][name]
+    return rest
