@@ -102,7 +102,7 @@ def distillation(folder):
 def a_second_trainer_trains_what_one_has_evaluated(folder):
     sections = {
         "optimizer": {"type": "SGD", "params": {"lr": "auto", "momentum": 0.9, "weight_decay": "auto"}},
-        "scheduler": {"type": "WarmupDecayLR", "params": {"total_num_steps": "auto", "warmup_max_lr": "auto"}},
+        "scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": "auto"}},
     }
 
     def trainer(model=None):
