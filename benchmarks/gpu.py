@@ -34,9 +34,10 @@ class Part:
 def parts(gpus: int) -> list[Part]:
     # Unfused systems go first: if compiling uses up the time, their results are already written.
     step, long = f"--set device=cuda ranks={gpus} steps=20", f"--set device=cuda ranks={gpus} steps=5 tokens=32768"
+    updates = "zfx zfx-8bit torch torch-scaling-in-kernel copy"
     return [
         Part("tests", ["-m", "pytest", "-m", "gpu", "-q"], 180, 10),
-        job("update", "update --systems zfx torch torch-scaling-in-kernel copy --set device=cuda", 50),
+        job("update", f"update --cases fp32-gradient bf16-gradient --systems {updates} --set device=cuda", 50),
         job("step", f"step --cases stage-2 stage-3 --systems zfx fsdp2 {step}", 150),
         job("long", f"long_sequence --systems zfx fsdp2 {long}", 90),
         job("fused", f"step --cases stage-3 --systems zfx-fused fsdp2-compiled {step}", 300),

@@ -6,8 +6,9 @@ from xml.etree import ElementTree
 
 import pytest
 
+from benchmarks import gpu
 from benchmarks.harness import charts, pages, results, tables
-from benchmarks.harness.job import NAMES, ROOT, Case, load
+from benchmarks.harness.job import DEFAULTS, NAMES, ROOT, Case, load
 from benchmarks.harness.ranks import RankFailed, Ranks
 
 
@@ -82,3 +83,11 @@ def test_the_command_runs_a_job_and_writes_every_sample(tmp_path):
     systems = json.loads((tmp_path / "rounds.json").read_text())["2-ranks"]["systems"]
     assert {name: list(map(len, run["rounds"])) for name, run in systems.items()} == {"zfx": [2] * 3, "ring": [2] * 3}
     assert "| zfx | 1 | " in output
+
+
+def test_the_script_for_a_gpu_asks_for_no_more_ranks_than_there_are_gpus():
+    for part in gpu.parts(1)[1:]:
+        job, words = load(part.arguments[2])[0], " ".join(part.arguments)
+        names = words.partition("--cases ")[2].partition(" --")[0].split() or job.cases
+        ranks = [(DEFAULTS | job.settings | job.cases[name])["ranks"] for name in names]
+        assert "ranks=1" in part.arguments or max(ranks) <= 1, part.name
