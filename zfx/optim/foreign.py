@@ -16,13 +16,14 @@ from zfx import torch_private
 from zfx.engine.compiled_model import Engine, engine_of
 from zfx.errors import ZfxError
 from zfx.optim.base import GraphOptimizer
-from zfx.optim.kinds import is_elementwise, steps_by_parameter
+from zfx.optim.kinds import has_own_references, is_elementwise, steps_by_parameter
 from zfx.optim.rebind import follow_compile, follow_load, outside_parameters
 from zfx.parameters.full_tensor import gather_whole
-from zfx.parameters.sharded import Master, distribute_like
+from zfx.parameters.sharded import Master, distribute_like, user_attributes
 from zfx.runtime.interrupts import Hold
 
 _UNDER_WAY: "weakref.WeakKeyDictionary[torch.optim.Optimizer, contextlib.ExitStack]" = weakref.WeakKeyDictionary()
+_STAND_INS: "weakref.WeakKeyDictionary[torch.optim.Optimizer, dict[int, Any]]" = weakref.WeakKeyDictionary()
 
 
 @functools.cache
@@ -116,10 +117,11 @@ def _prepare(optimizer: torch.optim.Optimizer, masters: list[Any], stack: contex
     if any(isinstance(master, DTensor) for master in masters) and not is_elementwise(optimizer):
         if steps_by_parameter(optimizer):
             return trained
-        stack.enter_context(_on_whole_tensors(optimizer, trained))
-    else:
-        wider = {master: master.grad.to(master.dtype) for master in trained if master.grad.dtype != master.dtype}
-        stack.enter_context(_gradients_replaced(wider))
+        if not has_own_references(optimizer, masters):
+            stack.enter_context(_on_whole_tensors(optimizer, trained))
+            return []
+    wider = {master: master.grad.to(master.dtype) for master in trained if master.grad.dtype != master.dtype}
+    stack.enter_context(_gradients_replaced(wider))
     return []
 
 
@@ -169,10 +171,13 @@ def _gradients_replaced(replacements: dict[Any, torch.Tensor | None]) -> Iterato
 
 @contextlib.contextmanager
 def _on_whole_tensors(optimizer: torch.optim.Optimizer, masters: list[Any]) -> Iterator[None]:
-    """Every rank takes the whole step for these."""
-    wholes = {}
+    """Every rank takes the whole step for these. A stand-in is the same object in each step, since it may be a key."""
+    wholes, kept = {}, _STAND_INS.setdefault(optimizer, {})
     for master in masters:
-        whole = wholes[master] = torch.nn.Parameter(gather_whole(master, engine_of(master).world))
+        values = gather_whole(master, engine_of(master).world)
+        whole = wholes[master] = kept.setdefault(id(master), torch.nn.Parameter(values.new_empty(0)))
+        whole.data = values
+        vars(whole).update(user_attributes(master))
         whole.grad = gather_whole(master.grad, engine_of(master).world).to(whole.dtype)
     versions = {master: torch_private.version(master) for master in masters}
     _swap(optimizer, wholes)
@@ -184,6 +189,7 @@ def _on_whole_tensors(optimizer: torch.optim.Optimizer, masters: list[Any]) -> I
             # An optimizer that only wraps others has left the update to them.
             if torch_private.version(master) == versions[master]:
                 master.detach().copy_(distribute_like(whole.detach(), master))
+            whole.grad, whole.data = None, whole.new_empty(0)
 
 
 def _swap(optimizer: torch.optim.Optimizer, replacements: dict[Any, Any]) -> None:

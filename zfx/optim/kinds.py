@@ -12,7 +12,7 @@ import torch
 from zfx import torch_private
 from zfx.parameters import op_names
 from zfx.parameters.references import master_of
-from zfx.parameters.sharded import user_attributes
+from zfx.parameters.sharded import Master, user_attributes
 
 ELEMENTWISE = tuple(
     getattr(torch.optim, name)
@@ -39,6 +39,30 @@ def is_elementwise(optimizer: torch.optim.Optimizer) -> bool:
     if optimizer not in _VERDICTS:
         _VERDICTS[optimizer] = not steps_by_parameter(optimizer) and _rehearse(optimizer)
     return _VERDICTS[optimizer]
+
+
+def has_own_references(optimizer: torch.optim.Optimizer, masters: list[Any]) -> bool:
+    """Whether it knows a parameter apart from its groups and its state, and so would miss a stand-in for it."""
+    ids, seen = set(map(id, masters)), set()
+    pending = [value for name, value in vars(optimizer).items() if name not in ("param_groups", "state")]
+    pending += [value for group in optimizer.param_groups for name, value in group.items() if name != "params"]
+    pending += optimizer.state.values()
+    while pending:
+        value = pending.pop()
+        if isinstance(master_of(value), Master) or (type(value) is int and value in ids):
+            return True
+        if value is optimizer or id(value) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, dict):
+            pending += [*value, *value.values()]
+        elif isinstance(value, list | tuple | set | frozenset):
+            pending += value
+        elif isinstance(value, torch.optim.Optimizer):
+            pending += value.param_groups
+        elif isinstance(value, torch.nn.Module):
+            pending += value.parameters()
+    return False
 
 
 def _rehearse(optimizer: torch.optim.Optimizer) -> bool:

@@ -25,14 +25,19 @@ def outside_parameters() -> ZfxError:
 
 
 def follow_compile(optimizer: torch.optim.Optimizer) -> None:
+    new_ids = {}
     for group in optimizer.param_groups:
         for position, original in enumerate(group["params"]):
             if type(original) is not Reference:
                 continue
             master = group["params"][position] = master_of(original)
+            new_ids[id(original)] = id(master)
             if original in optimizer.state:
                 state = optimizer.state[master] = optimizer.state.pop(original)
                 optimizer.state[master] = {key: _like_master(key, state[key], master, optimizer) for key in state}
+    for table in vars(optimizer).values() if new_ids else ():
+        if isinstance(table, dict):  # It may know its parameters by their ids.
+            table.update({new_ids[key]: item for key, item in table.items() if type(key) is int and key in new_ids})
 
 
 def follow_load(optimizer: torch.optim.Optimizer) -> None:

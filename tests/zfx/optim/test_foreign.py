@@ -90,6 +90,46 @@ def test_each_kind_sees_as_little_as_it_needs_and_gives_the_plain_result(ranks):
     ranks(2).run(train_each)
 
 
+class Keyed(torch.optim.Optimizer):
+    """It keeps its momentum beside `state`, under `key(parameter)`."""
+
+    def __init__(self, params, key=lambda p: p, lazily=False):
+        super().__init__(params, {})
+        self.key = key
+        self.means = {} if lazily else {key(p): torch.full(p.shape, 0.1) for p in self.param_groups[0]["params"]}
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for p in (p for p in self.param_groups[0]["params"] if p.grad is not None):
+            mean = self.means[self.key(p)] = self.means.get(self.key(p), 0) * 0.9 + p.grad
+            p.sub_(mean / (1 + mean.norm()), alpha=0.1)
+
+
+class Wrapper(torch.optim.Optimizer):
+    def __init__(self, params):
+        super().__init__(params, {})
+        self.inner = torch.optim.SGD(self.param_groups, lr=0.1, momentum=0.9)
+
+    def step(self, closure=None):
+        torch.nn.utils.clip_grad_norm_(self.param_groups[0]["params"], 0.01)
+        self.inner.step()
+
+
+def train_with_references():
+    reference, model = seeded(Shapes), seeded(Shapes)
+    makers = (Keyed, functools.partial(Keyed, key=id), functools.partial(Keyed, lazily=True), Wrapper)
+    pairs = [(make(reference.layers[1].parameters()), make(model.layers[1].parameters())) for make in makers]
+    zfx.compile(model, stage=1)
+    for theirs, ours in pairs:
+        take_steps(reference, [theirs], range(2))
+        take_steps(model, [ours], range(2))
+        torch.testing.assert_close(weights_of(model), dict(reference.state_dict()), rtol=1e-5, atol=1e-6)
+
+
+def test_an_optimizer_finds_its_parameters_by_its_own_references(ranks):
+    ranks(2).run(train_with_references)
+
+
 def test_an_elementwise_optimizers_checkpoint_loads_into_shards(ranks, tmp_path):
     ranks(2).run(train, Lion, None, tmp_path, range(2), stage=1)
     for _, share in ranks(4).run(train, Lion, tmp_path, None, range(2, 4), stage=3, mesh={"replicate": 2, "shard": 2}):
