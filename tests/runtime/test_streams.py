@@ -191,4 +191,8 @@ def test_a_missing_wait_is_seen_at_run_time(ranks, fault, options):
 
 
 def test_reading_a_value_counts_as_waiting_for_the_device():
-    assert "_local_scalar_dense" in watch(Branching)[1]
+    class Reading(Branching):
+        def forward(self, tokens):
+            return super().forward(tokens.roll(tokens[0, 0].item(), 0))
+
+    assert "_local_scalar_dense" in watch(Reading)[1]

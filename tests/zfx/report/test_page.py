@@ -57,7 +57,7 @@ def point_at(page, stream, index):
 def test_streams_can_be_read_zoomed_and_followed_to_their_nodes(show):
     options = {"stage": 3, "bucket_size": 9000, "offload_optimizer": "nvme", "offload_params": "cpu"}
     page = show(zfx.plan(Stack(), (torch.randn(8, 32),), world_size=4, **options))
-    tasks = {"gather": "all_gather", "to_device": "prefetch", "write": "offload", "host": "accumulate"}
+    tasks = {"gather": "all_gather", "to_device": "prefetch", "write": "offload", "host": "update"}
     for stream, op in tasks.items():
         point_at(page, stream, 0 if stream == "host" else -1)
         assert page.inner_text("#tooltip").startswith(f"{op} layers.")

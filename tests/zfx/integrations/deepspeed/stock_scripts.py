@@ -178,4 +178,4 @@ def plugin(folder):
 if __name__ == "__main__":
     for name in sys.argv[2:]:
         globals()[name](Path(sys.argv[1], name))
-        print("passed", name, flush=True)
+        print(f"passed {name}", flush=True)  # In one piece, or the ranks' words mix.
