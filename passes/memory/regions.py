@@ -33,7 +33,7 @@ class Untileable(Exception):
 def tile_rows(setting: Setting) -> int:
     """Enough that a tile's matmuls take several times as long as reading the weights and adding to their gradients."""
     balance = setting.cost.flops_16bit / setting.cost.memory_bandwidth
-    return setting.strategy.tile or min(max(2 ** round(math.log2(5 * balance)), 256), 4096)
+    return setting.strategy.tile or min(max(2 ** round(math.log2(5 * balance)), 128), 4096)
 
 
 class Survey:

@@ -215,9 +215,10 @@ def test_whole_weights_are_the_libraries_objects(ranks):
 
 
 def test_a_changed_setting_or_weight_is_seen():
-    plain, model, x = Model(["nf4"]), zfx.compile(Model(["nf4"])), batch(0, 0)
-    other = quantized("nf4", outputs=2 * WIDTH).weight
+    x, other = batch(0, 0), quantized("nf4", outputs=2 * WIDTH).weight
     for name, value in {"training": True, "compute_dtype": torch.bfloat16, "weight": other}.items():
+        plain, model = Model(["nf4"]), zfx.compile(Model(["nf4"]))
+        assert model(x) == plain(x)
         for each in (plain, model):
             setattr(each.blocks[0].up, name, value)
         assert model(x) == plain(x), name
