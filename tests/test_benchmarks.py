@@ -2,14 +2,15 @@ import json
 import os
 import subprocess
 import sys
+import time
 from xml.etree import ElementTree
 
 import pytest
 
 from benchmarks import gpu
-from benchmarks.harness import charts, pages, results, tables
-from benchmarks.harness.job import DEFAULTS, NAMES, ROOT, Case, load
-from benchmarks.harness.ranks import RankFailed, Ranks
+from benchmarks.harness import charts, pages, results, runner, tables
+from benchmarks.harness.job import DEFAULTS, NAMES, ROOT, Case, Job, load
+from benchmarks.harness.ranks import RankFailed, Ranks, give_way
 
 
 def record(**seconds):
@@ -75,6 +76,20 @@ def test_charts_are_to_scale():
 def test_a_rank_that_fails_or_hangs_is_reported(measure, cause):
     with Ranks(measure, Case(ranks=0, device="cpu")) as ranks, pytest.raises(RankFailed, match=cause):
         ranks.measure("zfx", timeout=0.1 if cause == "not done" else 60)
+
+
+def test_systems_that_give_way_take_turns(tmp_path):
+    def measure(system, case):
+        times = []
+        for _ in range(2):
+            times.append(time.monotonic())
+            give_way()
+        return {"times": times}
+
+    case = Case(ranks=0, device="cpu", rounds=1, systems=["zfx", "ddp"])
+    assert not runner.run_case("job", Job(measure, list, {}), "a", case, tmp_path, timeout=60)
+    ours, theirs = (run.samples("times") for run in results.runs_of(results.read(tmp_path, "job"), ["a"]))
+    assert ours[0] < theirs[0] < ours[1] < theirs[1]
 
 
 def test_the_command_runs_a_job_and_writes_every_sample(tmp_path):

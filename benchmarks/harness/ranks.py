@@ -22,6 +22,7 @@ from benchmarks.harness.job import Case, Figures, Unavailable
 
 CLONE_NEWNET = 0x40000000
 Measure = Callable[[str, Case], Figures]
+_to_runner: list[Connection] = []
 
 
 class RankFailed(Exception):
@@ -45,8 +46,16 @@ def enter_own_network(link_gbit: float | None) -> None:
         subprocess.run(f"tc qdisc add dev lo root tbf rate {link_gbit}gbit burst 1mb latency 200ms".split(), check=True)
 
 
+def give_way() -> None:
+    """Lets each other system of the case take a turn, so that all see the same drift in the host's speed."""
+    (pipe,) = _to_runner
+    pipe.send(None)
+    pipe.recv()
+
+
 def serve(measure: Measure, case: Case, rank: int, port: int, folder: Path, pipe: Connection) -> None:
     os.setsid()  # so that whatever it starts can be ended with it
+    _to_runner.append(pipe)
     with open(folder / f"{rank}.log", "w") as log:
         for stream in (1, 2):
             os.dup2(log.fileno(), stream)
@@ -71,6 +80,7 @@ class Ranks(contextlib.AbstractContextManager):
     def __init__(self, measure: Measure, case: Case) -> None:
         self._measure, self._case = measure, case
         self._pipes: list[Connection] = []
+        self._groups: list[int] = []
         self._cleanup = contextlib.ExitStack()
 
     def _start(self) -> None:
@@ -84,9 +94,12 @@ class Ranks(contextlib.AbstractContextManager):
             process.start()
             theirs.close()
             self._pipes.append(ours)
+            self._groups.append(process.pid)
             self._cleanup.callback(_end, process)
 
-    def measure(self, system: str, timeout: float) -> list[Figures]:
+    def measure(self, system: str, timeout: float) -> list[Figures] | None:
+        """None if the ranks gave way. They are frozen until the next call, so no work of theirs goes untimed."""
+        self._signal(signal.SIGCONT)
         if not self._pipes:
             self._start()
         for pipe in self._pipes:
@@ -103,11 +116,18 @@ class Ranks(contextlib.AbstractContextManager):
                 raise RankFailed(f"{log[-3000:]}\nrank {rank} died") from None
             if isinstance(reply, RankFailed):
                 raise reply
+        if None in replies.values():
+            self._signal(signal.SIGSTOP)
+            return None
         return [replies[pipe] for pipe in self._pipes]
+
+    def _signal(self, number: int) -> None:
+        for group in self._groups:
+            os.killpg(group, number)
 
     def stop(self) -> None:
         self._cleanup.close()
-        self._pipes = []
+        self._pipes, self._groups = [], []
 
     def __exit__(self, *_: object) -> None:
         self.stop()

@@ -1,5 +1,7 @@
 """Runs a job's cases, with the systems taking turns, and saves each result as it comes."""
 
+import collections
+import contextlib
 import gc
 import sys
 import time
@@ -44,22 +46,33 @@ def run_job(name: str, names: list[str] | None, quick: bool, changes: dict, fold
 
 def run_case(name: str, job: Job, title: str, case: Case, folder: Path, timeout: float) -> bool:
     record, failed = results.new_record(case), False
-    with Ranks(job.measure, case) as ranks:
+    with contextlib.ExitStack() as stack:
+        groups = {system: stack.enter_context(Ranks(job.measure, case)) for system in case.systems}
         for turn in range(case.rounds):
-            for system in case.systems[:: -1 if turn % 2 else 1]:  # back and forth, which cancels a steady drift
-                run, start = record["systems"].setdefault(system, {"rounds": []}), time.monotonic()
+            waiting = collections.deque(case.systems[:: -1 if turn % 2 else 1])  # which cancels a steady drift
+            spent: collections.Counter[str] = collections.Counter()
+            while waiting:
+                ranks = groups[case.systems[0] if job.shared else waiting[0]]
+                run = record["systems"].setdefault(system := waiting.popleft(), {"rounds": []})
                 if "error" in run:
                     continue
                 try:
-                    run["rounds"].append(ranks.measure(system, timeout))
+                    start = time.monotonic()
+                    figures = ranks.measure(system, timeout)
+                    spent[system] += time.monotonic() - start
+                    if figures is None:
+                        waiting.append(system)
+                        continue
+                    run["rounds"].append(figures)
                 except RankFailed as failure:
                     run["error"] = str(failure).strip().splitlines()[-1]
                     failed |= is_ours(system) or not any(map(is_ours, case.systems))
                     print(failure, file=sys.stderr)
                 if "error" in run or not job.shared:
                     ranks.stop()
-                results.save(folder, name, title, record)
+                if not any(spent[other] for other in waiting):  # None is halfway.
+                    results.save(folder, name, title, record)
                 if "error" in run or not (job.shared and turn):
                     outcome = "FAILED" if "error" in run else "done"
-                    print(f"[{time.monotonic() - start:4.0f} s] {name}, {title}, {system}: {outcome}", file=sys.stderr)
+                    print(f"[{spent[system]:4.0f} s] {name}, {title}, {system}: {outcome}", file=sys.stderr)
     return failed

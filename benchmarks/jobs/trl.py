@@ -2,10 +2,10 @@
 DPO with a reference model, and GRPO. zfx enters through `ZeroMixin`. The model is a small Llama with random weights.
 The words are random too, and the turns have log-normal lengths, as a chat data set's do; `length` is the median of a
 prompt with its answer. accelerate offers FSDP2 only on accelerators, so the job applies it to the trainer's model.
+The systems take turns of 5 steps, and are frozen in between.
 """
 
 import importlib.util
-import itertools
 import random
 import tempfile
 from typing import Any
@@ -16,10 +16,11 @@ import transformers
 from benchmarks.harness import models, systems
 from benchmarks.harness.job import Case, Figures, Job, is_ours
 from benchmarks.harness.measure import now, peak_memory
+from benchmarks.harness.ranks import give_way
 from benchmarks.harness.results import Results
 from benchmarks.harness.tables import median, speed, spread, table
 
-VOCABULARY, BATCH, ACCUMULATED, WARM_UP = 4096, 4, 2, 10
+VOCABULARY, BATCH, ACCUMULATED, WARM_UP, TURN = 4096, 4, 2, 10, 5
 
 
 def prepare(case: Case) -> None:
@@ -105,16 +106,19 @@ def make_trainer(system: str, case: Case, folder: str) -> Any:
 def measure(system: str, case: Case) -> Figures:
     class Clock(transformers.TrainerCallback):
         def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-            times.append(now(case.device))
+            nonlocal start
+            steps.append(round(now(case.device) - start, 4))
+            if len(steps) % TURN == 0:
+                give_way()
+            start = now(case.device)
 
     with tempfile.TemporaryDirectory() as folder:
         trainer = make_trainer(system, case, folder)
         trainer.add_callback(Clock())
-        times = [now(case.device)]
+        steps, start = [], now(case.device)
         loss = trainer.train().training_loss
-    steps = [round(end - start, 4) for start, end in itertools.pairwise(times)]
     return {
-        "run_seconds": times[-1] - times[0],
+        "run_seconds": sum(steps),
         "first_seconds": steps[:WARM_UP],
         "seconds": steps[WARM_UP:] or steps[-1:],
         "peak_bytes": peak_memory(case.device),
