@@ -25,6 +25,7 @@ from zfx.quantized.linear import QUANTIZED_MATMULS
 aten = torch.ops.aten
 PROJECTIONS = (*head.PROJECTIONS, *QUANTIZED_MATMULS)
 FEWEST_TILES = 4
+FEWEST_ROWS = 256  # A block has many small ops, whose launches would outweigh a shorter tile.
 SMALLEST_GAIN = 4 << 20  # bytes
 MOST_MATMULS = 32  # A loop needs all of its weights at once.
 MOST_REPEATED = 16  # nodes that a loop repeats to spare one input
@@ -52,7 +53,7 @@ def tile(graph: Graph, setting: Setting) -> Graph:
 
 def _rows(setting: Setting) -> int:
     """Blocks are narrower than a head, so their tiles can be longer, which costs less time."""
-    return setting.strategy.tile or tile_rows(setting) * (1 if setting.strategy.tiles_all else 4)
+    return setting.strategy.tile or max(tile_rows(setting), FEWEST_ROWS) * (1 if setting.strategy.tiles_all else 4)
 
 
 def outgrows(trace: Graph, setting: Setting) -> Callable[[dict[str, int]], bool]:
