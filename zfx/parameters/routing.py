@@ -59,12 +59,11 @@ def run_as_if_whole(func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
             return _random_like(func, args, kwargs)
         if op_names.may_be_view(name) and not needs_gradient(first) and is_contiguous_part(parts_of(first)[0]):
             return reads.as_view(func, args, kwargs)
-    if (
-        written
-        or name in op_names.TO_PYTHON
-        or not (_suits_dtensor(name, tensors) and suits_dispatcher(name, args, kwargs))
-    ):
+    if name in op_names.TO_PYTHON or not (_suits_dtensor(name, tensors) and suits_dispatcher(name, args, kwargs)):
         return reads.read(func, args, kwargs)
+    if written:  # Code that was written for FSDP2 keeps state in DTensors of its own.
+        by_rows = op_names.is_elementwise(name) and all(isinstance(tensor, DTensor) for tensor in written)
+        return func(*args, **kwargs) if by_rows else reads.read(func, args, kwargs)
     is_mirrored = any(map(mirrors.has_room, tensors)) and all(map(mirrors.is_known, tensors))
     # Of other ops, DTensor gets few right if rows are split unevenly.
     gathers = name not in op_names.SUMS and any(map(is_sharded, tensors))

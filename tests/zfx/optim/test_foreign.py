@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.distributed.tensor import DTensor
 
 import zfx
 from tests.training import seeded
@@ -29,6 +30,17 @@ class Lion(torch.optim.Optimizer):
                 update = self.twist(mean.lerp(p.grad, 0.1).sign_(), group)
                 p.data.mul_(1 - 0.01 * p.ndim).add_(update, alpha=-group["lr"] / group["step"])
                 mean.mul_(0.99).add_(p.grad, alpha=0.01)
+
+
+class OwnShards(Lion):
+    """It makes its state as torchao's optimizers do."""
+
+    def step(self, closure=None):
+        for p in (p for group in self.param_groups for p in group["params"]):
+            if isinstance(p, DTensor) and p.grad is not None and not self.state[p]:
+                rows, whole = torch.zeros_like(p.detach().to_local()), {"shape": p.shape, "stride": p.stride()}
+                self.state[p]["exp_avg"] = DTensor.from_local(rows, p.device_mesh, p.placements, **whole)
+        Lion.step(self)
 
 
 def normalized(update, group):
@@ -77,7 +89,7 @@ def has_gradients(optimizer, *call):
 
 
 def train_each():
-    for make in (Lion, functools.partial(Lion, twist=centered_later)):
+    for make in (Lion, OwnShards, functools.partial(Lion, twist=centered_later)):
         most, share = train(make, stage=3, precision="bf16", grad_dtype="bf16")
         assert most == 0 and share < 0.52
     largest = max(p.nbytes for p in Shapes().parameters())
