@@ -224,6 +224,43 @@ def test_a_changed_setting_or_weight_is_seen():
         assert model(x) == plain(x), name
 
 
+def test_a_layers_own_forward_may_cast_its_bias():
+    plain, model, x = Model(["nf4"]), Model(["nf4"]), batch(0, 0)
+    for each in (plain, model):
+        layer = each.blocks[0].up
+        layer.compute_dtype, layer.forward = torch.bfloat16, layer.forward  # as accelerate's hooks wrap it
+    zfx.compile(model, stage=3)
+    for each in (plain, model):
+        each(x).backward()
+    assert model(x) == plain(x) and model.blocks[0].up.bias.dtype is torch.float32
+    for name in ("a.weight", "up.bias"):
+        ours, theirs = (each.blocks[0].get_parameter(name).grad.float() for each in (model, plain))
+        torch.testing.assert_close(ours, theirs)
+
+
+class Decoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = Model(["nf4", "int8", "ao-nf4"], OwnCode).blocks, quantized("nf4")
+
+    def generate(self, x):
+        for _ in range(4):
+            for module in (*self.body, self.head):
+                x = module(x)
+        return x
+
+
+@torch.no_grad()
+def test_generation_gets_the_libraries_objects_at_every_token():
+    torch.testing.assert_close(zfx.compile(Decoder()).generate(batch(0, 0)), Decoder().generate(batch(0, 0)))
+
+
+def test_a_packed_weight_says_where_the_librarys_attributes_are():
+    model = zfx.compile(Model(["nf4"]))
+    with pytest.raises(AttributeError, match=r"quant_state.*zfx\.gathered"):
+        model.blocks[0].up.weight.quant_state  # noqa: B018
+
+
 class Doubled(torch.Tensor):
     @classmethod
     def __torch_function__(cls, func, types, args=(), kwargs=None):

@@ -12,6 +12,7 @@ from zfx.engine.compiled_model import Engine
 from zfx.engine.lazy_weights import LazyWeight, edit_refused
 from zfx.engine.lending import LentParameter
 from zfx.parameters.sharded import user_attributes
+from zfx.quantized.detection import packed_format
 from zfx.runtime import interrupts
 
 WATCHED_CALLS = 2
@@ -70,11 +71,12 @@ class Decoding:
             self._wirings[entry] = self._wire(entry)
         if not (wirings := self._wirings[entry]):
             return self._watch(entry, args, kwargs)
+        forward = entry.__wrapped__  # A quantized layer's is known by its packed weight.
         try:
             self._is_bypassed = True
             for _, plain in wirings:
                 plain.install()
-            result = entry.__wrapped__(*args, **kwargs)
+            result = forward(*args, **kwargs)
         finally:
             self._is_bypassed = False
             for intercepted, _ in wirings:
@@ -107,4 +109,5 @@ class Decoding:
                     view.untyped_storage(), view.storage_offset(), view.shape, view.stride()
                 )
             vars(weight).update(user_attributes(lent.zfx_master), zfx_master=lent.zfx_master)
-        return self._weights[name]
+        found = packed_format(lent.zfx_master)
+        return self._weights[name] if found is None else found.unpack(self._weights[name])

@@ -11,6 +11,7 @@ from zfx.engine.autograd import anchor, will_accumulate
 from zfx.engine.lazy_weights import LazyWeight, Place
 from zfx.errors import ZfxError
 from zfx.parameters.sharded import user_attributes
+from zfx.quantized.detection import packed_format
 
 if TYPE_CHECKING:
     from zfx.engine.compiled_model import Engine
@@ -42,6 +43,24 @@ class LentParameter(LazyWeight):
 
     def __delattr__(self, name: str) -> None:
         delattr(self.zfx_master, name)
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        if self._is_cast_beside_quantized(value):
+            LazyWeight.interventions += 1
+        else:
+            LazyWeight.data.__set__(self, value)  # type: ignore[attr-defined]
+
+    def _is_cast_beside_quantized(self, value: torch.Tensor) -> bool:
+        """A quantized layer's own forward casts its bias in place. The stored dtype stays, and ops cast anew."""
+        weight = self.zfx_master.zfx_engine.masters.get(f"{self.zfx_place.name.rpartition('.')[0]}.weight".lstrip("."))
+        if packed_format(weight) is None or value.dtype is self.dtype or value.shape != self.shape:
+            return False
+        return torch.allclose(value, self.resolve().to(value), rtol=0, atol=0, equal_nan=True)
 
     # Its gradient.
 
