@@ -73,7 +73,8 @@ def _rehearse(optimizer: torch.optim.Optimizer) -> bool:
             weights = [p for group in understudy.param_groups for p in group["params"] if p.requires_grad]
             for weight in weights:
                 weight.grad = torch.empty_like(weight)
-            with _OnlyElementwise() as watch:
+            # A compiled step needs plain tensors, and Dynamo would skip for good a function that it met here.
+            with torch.compiler.set_stance("fail_on_recompile"), _OnlyElementwise() as watch:
                 for _ in range(2):
                     torch_private.bare_step(understudy)(understudy)
     except Exception:

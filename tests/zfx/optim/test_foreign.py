@@ -98,6 +98,12 @@ def train_each():
     assert train(functools.partial(Lion, twist=normalized), stage=1)[1] == 1
 
 
+def test_a_compiled_step_gets_whole_tensors_and_still_compiles_after_the_rehearsal():
+    twist = torch.compile(lambda update, group: update * 2, fullgraph=True, backend="eager")
+    assert not is_elementwise(Lion([torch.nn.Parameter(torch.ones(3))], twist))
+    assert twist(torch.ones(3), None).tolist() == [2, 2, 2]
+
+
 def test_each_kind_sees_as_little_as_it_needs_and_gives_the_plain_result(ranks):
     ranks(2).run(train_each)
 
