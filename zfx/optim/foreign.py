@@ -183,6 +183,9 @@ def _on_whole_tensors(optimizer: torch.optim.Optimizer, masters: list[Any]) -> I
     _swap(optimizer, wholes)
     try:
         yield
+    except GeneratorExit:  # The step raised, and the collector may be taking these tensors apart.
+        wholes.clear()
+        raise
     finally:
         _swap(optimizer, {whole: master for master, whole in wholes.items()})
         for master, whole in wholes.items():
