@@ -118,6 +118,7 @@ def trains_as_the_plain_model(options, optimizer_class, built):
     model = zfx.compile(Model(**built, seed=rank), bucket_size=3000, persistence_threshold=0, **options)
     expected = train(plain, optimizer_class, range(dist.get_world_size()))
     torch.testing.assert_close(train(model, optimizer_class, [rank])[:, 0], expected[:, rank], rtol=1e-4, atol=0)
+    assert all(hasattr(p, "to_local") for p in model.parameters())
     if "block" not in built:
         assert len(find(graph_of(model), QUANTIZED_MATMULS[0], phase="forward")) == 2 * len(KINDS)
     # Adam magnifies the rounding of a gradient near zero: two plain runs an ulp apart differ by 7e-5.

@@ -41,7 +41,8 @@ class Parameters(dict[str, Any]):
     def __init__(self, entries: dict[str, Any], interception: "Interception") -> None:
         super().__init__(entries)
         self.interception = interception
-        self._unpacked: dict[str, weakref.ref[torch.UntypedStorage]] = {}
+        self._unpacked: dict[str, list[weakref.ref[torch.UntypedStorage]]] = {}
+        """The memory of all live objects that stand for a quantized weight. Assigning one reads the weight anew."""
 
     def __getitem__(self, name: str) -> Any:
         lent = self._lend(name, by_name=True)
@@ -67,12 +68,13 @@ class Parameters(dict[str, Any]):
         if type(words) is Fake:
             raise Untraceable(f"reads its quantized {name} in code of its own")
         weight = self.interception.formats[id(parameter)].unpack(words)
-        self._unpacked[name] = weakref.ref(weight.untyped_storage())
+        alive = [storage for storage in self._unpacked.get(name, ()) if storage() is not None]
+        self._unpacked[name] = [*alive, weakref.ref(weight.untyped_storage())]
         return weight
 
     def __setitem__(self, name: str, value: Any) -> None:
         """Code that swaps a weight for a while puts back what it was lent."""
-        if name in self._unpacked and value is not None and value.untyped_storage() is self._unpacked[name]():
+        if value is not None and any(value.untyped_storage() is storage() for storage in self._unpacked.get(name, ())):
             return
         super().__setitem__(name, vars(value).get("zfx_master", value) if isinstance(value, torch.Tensor) else value)
 
