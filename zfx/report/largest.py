@@ -9,7 +9,7 @@ from typing import NamedTuple
 from zfx.ir.graph import info, tensors_in
 from zfx.ir.skeleton import declared_state
 from zfx.ir.values import Tier
-from zfx.planning.simulate.memory import STATE_KINDS, TILE_BLOCK, Kind
+from zfx.planning.simulate.memory import STATE_KINDS, TILE_BLOCK, WORKSPACE_BLOCK, Kind
 from zfx.report.step import Step
 
 INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
@@ -41,6 +41,8 @@ def _activations(step: Step) -> Iterator[tuple[str, str, int]]:
         result = info(node).result
         if index == TILE_BLOCK:
             yield info(node).module, "one tile of a loop", nbytes
+        elif index == WORKSPACE_BLOCK:
+            yield info(node).module, "attention's workspace", nbytes
         elif nbytes:
             values = tensors_in(result[index] if isinstance(result, tuple) else result)
             # A fused segment spans modules, so the node that picks its result knows better.

@@ -19,6 +19,7 @@ from zfx.ir.roofline import dwarfs_page_faults
 from zfx.ir.setting import Setting
 from zfx.ir.skeleton import StateTypes, declared_state
 from zfx.ir.state import FLOOR_DTYPE
+from zfx.ir.tokens import ATTENTIONS, name_of
 from zfx.ir.traffic import quantized_bytes
 from zfx.ir.values import Phase, Role, Tier, Value
 from zfx.lowering.schedule import Action, Instruction, Schedule, fused_pack, schedule
@@ -46,6 +47,8 @@ Block = tuple[Node, int]
 """One allocation: the node that makes it, and which of that node's results it is."""
 TILE_BLOCK = -1
 """Stands for all that a loop holds of one tile."""
+WORKSPACE_BLOCK = -2
+"""Stands for what a kernel allocates for itself."""
 
 
 @dataclass(frozen=True)
@@ -89,8 +92,9 @@ def account(
     buffers = {tier: max(plan.arena_bytes.get(tier, 0) for plan in schedules if not plan.runs_on) for tier in Tier}
     buffers[Tier.CPU] += sum(plan.arena_bytes.get(Tier.CPU, 0) for plan in schedules if plan.runs_on)
     buffers[Tier.DEVICE] += _scratch_bytes(instructions, setting)
-    activations, lifetimes = _activations(graph, schedules, instructions, aliases)
-    keeps_large = not setting.cost.native_collectives and not dwarfs_page_faults(graph)
+    on_gpu = setting.cost.native_collectives
+    activations, lifetimes = _activations(graph, schedules, instructions, aliases, on_gpu)
+    keeps_large = not on_gpu and not dwarfs_page_faults(graph)
     on_device = {
         Kind.WEIGHTS: [state[Kind.WEIGHTS, Tier.DEVICE]] * len(instructions),
         Kind.OPTIMIZER: [state[Kind.OPTIMIZER, Tier.DEVICE]] * len(instructions),
@@ -145,16 +149,24 @@ def _gradients(instructions: list[Instruction], types: StateTypes, accumulating:
 
 
 @functools.lru_cache(maxsize=64)
-def _tile_bytes(body: Graph) -> int:
+def _tile_bytes(body: Graph, on_gpu: bool) -> int:
     """The most that a loop's body holds, besides its inputs."""
     aliases = Aliases(body)
     schedules = [schedule(body, phase, aliases) for phase in Phase]
-    held, _ = _activations(body, schedules, [step for phase in schedules for step in phase.instructions], aliases)
+    instructions = [step for phase in schedules for step in phase.instructions]
+    held, _ = _activations(body, schedules, instructions, aliases, on_gpu)
     return max(held) - held[0]
 
 
+def _attention_workspace(backward: Node) -> int:
+    """A GPU sums the queries' gradient in fp32, and makes that of shared keys and values for each query head."""
+    query, key, value = map(value_of, operands(backward)[1:4])
+    group = query.shape[1] // max(key.shape[1], 1)
+    return 4 * query.numel + (group * (key.nbytes + value.nbytes) if group > 1 else 0)
+
+
 def _activations(
-    graph: Graph, schedules: Sequence[Schedule], instructions: list[Instruction], aliases: Aliases
+    graph: Graph, schedules: Sequence[Schedule], instructions: list[Instruction], aliases: Aliases, on_gpu: bool
 ) -> tuple[list[int], list[tuple[Block, int, int, int]]]:
     """The bytes at each instruction, and each block with its size and its first and last instruction."""
     end_of_step = len(instructions) - 1
@@ -210,7 +222,10 @@ def _activations(
             sizes[node, 0] += operands(node)[0].scratch_bytes
         if node.target is ops.loop:
             tile = (node, TILE_BLOCK)
-            sizes[tile], births[tile], deaths[tile] = _tile_bytes(one_tile(node)[0]), position, position
+            sizes[tile], births[tile], deaths[tile] = _tile_bytes(one_tile(node)[0], on_gpu), position, position
+        if on_gpu and (name := name_of(node)) in ATTENTIONS and name.endswith("backward"):
+            space = (node, WORKSPACE_BLOCK)
+            sizes[space], births[space], deaths[space] = _attention_workspace(node), position, position
 
     change = [0] * (len(instructions) + 1)
     for block, size in sizes.items():
