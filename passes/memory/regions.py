@@ -20,6 +20,7 @@ from zfx.ir.sizes import ONE, Size, product, sizes_of, with_shape
 from zfx.ir.tokens import CONSTANTS, RESHAPES, SHAPES, Axis, Partial, Split, arguments_of, follow, name_of, values_of
 from zfx.ir.values import Info, Phase, Role, Value
 from zfx.passes.memory.shaping import Shaper, new_body
+from zfx.passes.memory.strides import known_contiguous, with_observed_strides
 
 aten = torch.ops.aten
 SLICES = {"slice": 2, "slice_backward": 3}
@@ -66,6 +67,14 @@ class Survey:
     def is_functional(self, node: Node) -> bool:
         """Whether its edges tell all. They do of changes in place to a tensor that nothing else has read yet."""
         return self._shared_writes.isdisjoint(map(self.aliases.root, (node, *node.all_input_nodes)))
+
+    @cached_property
+    def contiguous(self) -> set[Node]:
+        return known_contiguous(self.nodes)
+
+    @cached_property
+    def observed(self) -> set[Node]:
+        return with_observed_strides(self.nodes, self.aliases)
 
     @cached_property
     def _symbols(self) -> set[str]:
@@ -228,6 +237,13 @@ class Region:
         if len({self._selection(node) for node in self.selections}) > 1:
             raise Untileable
 
+    def check_strides(self, outputs: Iterable[Node]) -> None:
+        """A loop may give these other strides only if no op can tell."""
+        for node in self.survey.observed.intersection(outputs):
+            axis = self.axis(node)
+            if node not in self.survey.contiguous or (axis and not _leads(axis)):
+                raise Untileable
+
     def _is_its_own(self, writer: Node, target: Node | None) -> bool:
         """Whether a change in place reaches later nodes through the writer's result alone."""
         position, reader = self.survey.position, writer
@@ -370,9 +386,13 @@ class Region:
         made = self._select(shaper, made, inverse=True) if output in self.unselected() else made
         restored = shaper.from_rows(made, axis, sizes_of(value))
         restored.meta["zfx"] = Info(phase_of(restored), value, info(restored).module)
-        if axis.outer != ONE or axis.dims != tuple(range(len(axis.dims))):
+        if not _leads(axis):
             tolerate_strides(output)
         return restored
+
+
+def _leads(axis: Axis) -> bool:
+    return axis.outer == ONE and axis.dims == tuple(range(len(axis.dims)))
 
 
 def _total_dtype(value: Value) -> torch.dtype:

@@ -178,6 +178,7 @@ def _tile(splittable: Region, members: list[Node], rows: int, setting: Setting) 
     region = Region(survey)
     region.splits = {node: splittable.splits[node] for node in needed}
     region.close(())
+    region.check_strides(outputs)
     cut = [(s, axis) for split in region.splits.values() for s, axis in split.inputs.items() if s not in needed]
     if len({axis.length(value_of(source)) for source, axis in cut}) != 1:
         raise Untileable

@@ -82,6 +82,7 @@ class _Tiling:
         self.built = [node for node in head.shown if self._is_built(node)]
         if not self.kept or not self.region.unselected().isdisjoint([*self.kept, *self.built]):
             raise Untileable
+        self.region.check_strides([*self.kept, *self.built, *head.ends])
         early = self.early
         self.last = early.last if early else self.forward[-1]
         self.overtaken = early.overtaken if early else self.survey.overtaken(set(self.forward), self.last)

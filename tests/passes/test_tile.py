@@ -82,6 +82,35 @@ def test_no_whole_inner_activations_or_scores_exist(model, job):
     assert not [node for node in graph.nodes if "attention" in name_of(node)]
 
 
+class ChannelsFirst(nn.Module):
+    """Its residual lies in memory as a convolution left it."""
+
+    def __init__(self, then):
+        super().__init__()
+        torch.manual_seed(0)
+        self.then, self.convolution = then, nn.Conv1d(3, 4, 1)
+        self.mlp = nn.Sequential(nn.Linear(4, INNER), nn.SiLU(), nn.Linear(INNER, 4))
+
+    def inputs(self, generator, rows):
+        return torch.randn(rows, 3, LENGTH, generator=generator)
+
+    def block(self, x):
+        x = self.convolution(x).mT
+        return self.then((x + self.mlp(x)).mT).sin().cumsum(1).square().mean()
+
+    def forward(self, x):
+        return checkpoint(self.block, x, use_reentrant=False)
+
+
+@pytest.mark.parametrize(
+    "then",
+    [lambda x: F.group_norm(x, 2), lambda x: x.as_strided((7,), (2,))[None], lambda x: x * torch.rand_like(x)],
+    ids=["group_norm", "as_strided", "rand_like"],
+)
+def test_ops_that_depend_on_strides_get_those_of_the_plain_model(then):
+    final(ChannelsFirst(then), {"tile": 3})
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_undone_checkpoints_repeat_nothing(reentrant):
     model = Transformer(reentrant=reentrant, dropout=0.2)

@@ -1,0 +1,83 @@
+"""Where it matters how a tensor lies in memory. The graph has no strides, and a loop lays its results out by rows."""
+
+from collections.abc import Iterable
+
+import torch
+from torch.fx import Node
+
+from zfx.ir import ops
+from zfx.ir.effects import Aliases, draws_random_numbers, is_pointwise, written_by
+from zfx.ir.graph import info, operands, tensors_in
+from zfx.ir.tokens import ATTENTIONS, CONSTANTS, RESHAPES, name_of
+
+aten = torch.ops.aten
+MAKE_CONTIGUOUS = {
+    *CONSTANTS,
+    *("mm", "addmm", "bmm", "baddbmm", "quantized_linear", "quantized_linear_backward", "embedding"),
+    *("native_layer_norm", "native_layer_norm_backward", "_softmax", "_safe_softmax", "_log_softmax"),
+}
+KEEP_CONTIGUOUS = {*RESHAPES, "getitem", "_to_copy", "clone", "detach", "alias", "empty_like", "gelu", "bernoulli"}
+TRUST_STRIDES = (
+    "as_strided",
+    "native_group_norm",
+    "view_as_complex",
+    "_cdist_",
+    "_pdist_",
+    "_embedding_bag",
+    "_weight_norm_interface",
+)
+"""The starts of their names. Their wrappers call `contiguous()`, which a trace lacks where it did nothing."""
+
+
+def _makes_contiguous(node: Node) -> bool:
+    is_asked = node.kwargs.get("memory_format") is torch.contiguous_format
+    return is_asked or name_of(node) in MAKE_CONTIGUOUS or node.target is ops.loop
+
+
+def _laid_out_like(node: Node) -> list[Node]:
+    """The operands whose strides may decide those of the result."""
+    is_new = _makes_contiguous(node) or name_of(node).startswith("new_")
+    return [] if is_new else written_by(node) or node.all_input_nodes
+
+
+def _shapes(node: Node) -> list[tuple[object, ...]]:
+    return [value.symbolic_shape or value.shape for value in tensors_in(info(node).result)]
+
+
+def _is_thin(node: Node) -> bool:
+    """Whether it has at most one dimension to order."""
+    return all(sum(str(size) != "1" for size in shape) <= 1 for shape in _shapes(node))
+
+
+def known_contiguous(nodes: Iterable[Node]) -> set[Node]:
+    found: set[Node] = set()
+    for node in nodes:
+        keeps = name_of(node) in KEEP_CONTIGUOUS or is_pointwise(node)
+        keeps = keeps and node.kwargs.get("memory_format") in (None, torch.preserve_format)
+        sources = [source for source in _laid_out_like(node) if not _is_thin(source)] if keeps else []
+        if sources and _shapes(sources[0]) == _shapes(node):
+            sources = sources[:1]  # It leaves no order open for the others.
+        if _is_thin(node) or _makes_contiguous(node) or (keeps and found.issuperset(sources)):
+            found.add(node)
+    return found
+
+
+def with_observed_strides(nodes: list[Node], aliases: Aliases) -> set[Node]:
+    """Other strides in one of these could make a later op fail, or give other values."""
+    found: set[Node] = set()
+    for node in reversed(nodes):
+        if node.op == "call_function" and _observes(node, aliases):
+            found.update(node.all_input_nodes)
+        elif node in found:
+            found.update(_laid_out_like(node))
+    return found
+
+
+def _observes(node: Node, aliases: Aliases) -> bool:
+    if node.target is ops.replay or draws_random_numbers(node.target, node.args, node.kwargs):
+        # They fill memory in order, and a checkpoint has to draw the same mask again.
+        op = operands(node)[1] if node.target is ops.replay else node.target
+        return op.__name__.partition(".")[0] not in ATTENTIONS
+    if node.target is aten.view.default:  # One that nothing writes through can be a reshape.
+        return not aliases.is_stable(node)
+    return node.target is aten.view.dtype or name_of(node).startswith(TRUST_STRIDES)
