@@ -69,18 +69,37 @@ class Shaper:
         value = value_of(node)
         rest = [dim for dim in range(len(value.shape)) if dim not in axis.dims]
         sizes = [*_unless_one(axis.outer), axis.length(value), *_unless_one(axis.inner)]
+        if ends_in_inner(axis, len(value.shape)):
+            node = self.reshape(self.permute(node, [*rest, *axis.dims]), [sizes_of(value)[dim] for dim in rest] + sizes)
+            return self.permute(node, _index_first(axis, len(rest)))
         node = self.permute(node, [*axis.dims, *rest])
         node = self.reshape(node, sizes + sizes_of(value_of(node))[len(axis.dims) :])
         return node if axis.outer == ONE else self._swap_first(node)
 
     def from_rows(self, rows: Node, axis: Axis, sizes: Sequence[Size]) -> Node:
-        order = [*axis.dims, *(dim for dim in range(len(sizes)) if dim not in axis.dims)]
-        node = self.reshape(rows if axis.outer == ONE else self._swap_first(rows), [sizes[dim] for dim in order])
+        rest = [dim for dim in range(len(sizes)) if dim not in axis.dims]
+        if ends_in_inner(axis, len(sizes)):
+            order, moved = [*rest, *axis.dims], _index_first(axis, len(rest))
+            node = self.permute(rows, list(map(moved.index, range(len(moved)))))
+        else:
+            order, node = [*axis.dims, *rest], rows if axis.outer == ONE else self._swap_first(rows)
+        node = self.reshape(node, [sizes[dim] for dim in order])
         assert product(sizes) == product(sizes_of(value_of(rows)))
         return self.permute(node, list(map(order.index, range(len(order)))))
 
     def _swap_first(self, node: Node) -> Node:
         return self.permute(node, [1, 0, *range(2, len(value_of(node).shape))])
+
+
+def ends_in_inner(axis: Axis, rank: int) -> bool:
+    """As in [tokens, heads * width]. The width then stays innermost in memory, which attention's kernels assume."""
+    return axis.inner != ONE and axis.dims[-1] == rank - 1
+
+
+def _index_first(axis: Axis, others: int) -> list[int]:
+    """Reorders [*others, outer, index, inner], in which an outer of 1 is left out."""
+    index = others + (axis.outer != ONE)
+    return [index, *range(index), index + 1]
 
 
 def _unless_one(size: Size) -> list[Size]:

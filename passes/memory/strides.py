@@ -7,7 +7,7 @@ from torch.fx import Node
 
 from zfx.ir import ops
 from zfx.ir.effects import Aliases, draws_random_numbers, is_pointwise, written_by
-from zfx.ir.graph import info, operands, tensors_in
+from zfx.ir.graph import info, operands, tensors_in, value_of
 from zfx.ir.tokens import ATTENTIONS, CONSTANTS, RESHAPES, name_of
 
 aten = torch.ops.aten
@@ -65,12 +65,26 @@ def known_contiguous(nodes: Iterable[Node]) -> set[Node]:
 def with_observed_strides(nodes: list[Node], aliases: Aliases) -> set[Node]:
     """Other strides in one of these could make a later op fail, or give other values."""
     found: set[Node] = set()
+    attended: set[Node] = set()  # Their last dimension has to stay innermost, as a loop leaves it.
     for node in reversed(nodes):
         if node.op == "call_function" and _observes(node, aliases):
             found.update(node.all_input_nodes)
-        elif node in found:
+        elif name_of(node) in ATTENTIONS or node.target is ops.replay:
+            attended.update(node.all_input_nodes)
+        elif node in found or (node in attended and _moves_last(node)):
             found.update(_laid_out_like(node))
+        elif node in attended:
+            attended.update(_laid_out_like(node))
     return found
+
+
+def _moves_last(node: Node) -> bool:
+    if name_of(node) not in ("t", "transpose", "permute") or (rank := len(value_of(node).shape)) < 2:
+        return False
+    last = (-1, rank - 1)
+    if name_of(node) == "permute":
+        return operands(node)[1][-1] not in last
+    return any(dim in last for dim in operands(node)[1:] or (0, 1))
 
 
 def _observes(node: Node, aliases: Aliases) -> bool:

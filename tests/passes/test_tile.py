@@ -82,6 +82,36 @@ def test_no_whole_inner_activations_or_scores_exist(model, job):
     assert not [node for node in graph.nodes if "attention" in name_of(node)]
 
 
+class Attention(nn.Module):
+    def __init__(self, split):
+        super().__init__()
+        torch.manual_seed(0)
+        self.split, self.first, self.last = split, nn.Linear(3, 24), nn.Linear(8, 3)
+
+    def inputs(self, generator, rows):
+        return 3 * torch.randn(rows, LENGTH, 3, generator=generator)
+
+    def block(self, x):
+        heads = (each.transpose(1, 2) for each in self.split(self.first(x)))
+        return self.last(F.scaled_dot_product_attention(*heads, is_causal=True).transpose(1, 2).flatten(2))
+
+    def forward(self, x):
+        return checkpoint(self.block, x, use_reentrant=False).square().mean()
+
+
+SPLITS = {
+    "scaled": lambda x: [(part * 0.5).unflatten(2, (2, 4)) for part in x.chunk(3, -1)],
+    "selected": lambda x: [x.unflatten(2, (3, 2, 4))[:, :, part] for part in range(3)],
+    "transposed": lambda x: [(part.unflatten(2, (2, 4)).mT * 0.5).mT for part in x.chunk(3, -1)],
+}
+
+
+@pytest.mark.parametrize("split", SPLITS)
+def test_attention_in_groups_of_heads_gets_each_head_contiguous(split):
+    graph = final(Attention(SPLITS[split]), {"tile": 3})
+    assert split == "transposed" or not [node for node in graph.nodes if "attention" in name_of(node)]
+
+
 class ChannelsFirst(nn.Module):
     """Its residual lies in memory as a convolution left it."""
 
