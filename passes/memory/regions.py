@@ -20,7 +20,7 @@ from zfx.ir.sizes import ONE, Size, product, sizes_of, with_shape
 from zfx.ir.tokens import CONSTANTS, RESHAPES, SHAPES, Axis, Partial, Split, arguments_of, follow, name_of, values_of
 from zfx.ir.values import Info, Phase, Role, Value
 from zfx.passes.memory.shaping import Shaper, new_body
-from zfx.passes.memory.strides import known_contiguous, with_observed_strides
+from zfx.passes.memory.strides import CONTIGUOUS_OPERANDS, known_contiguous, with_observed_strides
 
 aten = torch.ops.aten
 SLICES = {"slice": 2, "slice_backward": 3}
@@ -238,11 +238,9 @@ class Region:
             raise Untileable
 
     def check_strides(self, outputs: Iterable[Node]) -> None:
-        """A loop may give these other strides only if no op can tell."""
-        for node in self.survey.observed.intersection(outputs):
-            axis = self.axis(node)
-            if node not in self.survey.contiguous or (axis and not _leads(axis)):
-                raise Untileable
+        """Where a later op can tell the strides of these, `restore` has to know which they were."""
+        if not all(node in self.survey.contiguous for node in self.survey.observed.intersection(outputs)):
+            raise Untileable
 
     def _is_its_own(self, writer: Node, target: Node | None) -> bool:
         """Whether a change in place reaches later nodes through the writer's result alone."""
@@ -369,6 +367,9 @@ class Region:
             args[SLICES[name] :] = 0, sys.maxsize, 1  # Its bounds may be a sequence's, and a tile spans several.
         args, kwargs = torch.fx.map_arg((args, kwargs), lambda source: read(source, node))
         args = list(args)
+        for place in CONTIGUOUS_OPERANDS.get(name, ()):
+            if not _leads(self.splits[node].inputs[operands(node)[place]]):
+                args[place] = body.contiguous(args[place])
         if name in SHAPES:
             args[SHAPES[name]] = body.numbers(sizes_of(parts[0]))
         if name == "sum" and self.splits[node].results[0] is Partial.SUM:
@@ -385,6 +386,8 @@ class Region:
             return shaper.cast(made, value.dtype)
         made = self._select(shaper, made, inverse=True) if output in self.unselected() else made
         restored = shaper.from_rows(made, axis, sizes_of(value))
+        if not _leads(axis) and output in self.survey.observed:
+            restored = shaper.contiguous(restored)
         restored.meta["zfx"] = Info(phase_of(restored), value, info(restored).module)
         if not _leads(axis):
             tolerate_strides(output)

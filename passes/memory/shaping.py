@@ -45,6 +45,9 @@ class Shaper:
             return node
         return self.add(aten._to_copy.default, node, dtype=dtype, result=value.but(dtype=dtype))
 
+    def contiguous(self, node: Node) -> Node:
+        return self.like(aten.clone.default, node, memory_format=torch.contiguous_format)
+
     def reshape(self, node: Node, sizes: Sequence[Size]) -> Node:
         if node.target is aten.reshape.default and sizes_of(value_of(node.args[0])) == list(sizes):
             return operands(node)[0]

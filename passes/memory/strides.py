@@ -27,6 +27,8 @@ TRUST_STRIDES = (
     "_weight_norm_interface",
 )
 """The starts of their names. Their wrappers call `contiguous()`, which a trace lacks where it did nothing."""
+CONTIGUOUS_OPERANDS = {"native_layer_norm_backward": (3, 4)}
+"""Its kernel reads these as forward's wrote them, whatever their strides."""
 
 
 def _makes_contiguous(node: Node) -> bool:
@@ -67,6 +69,7 @@ def with_observed_strides(nodes: list[Node], aliases: Aliases) -> set[Node]:
     found: set[Node] = set()
     attended: set[Node] = set()  # Their last dimension has to stay innermost, as a loop leaves it.
     for node in reversed(nodes):
+        found.update(operands(node)[place] for place in CONTIGUOUS_OPERANDS.get(name_of(node), ()))
         if node.op == "call_function" and _observes(node, aliases):
             found.update(node.all_input_nodes)
         elif name_of(node) in ATTENTIONS or node.target is ops.replay:

@@ -7,10 +7,11 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from zfx.ir import ops
-from zfx.ir.graph import find, info, is_tensor_flight, tensors_in
+from zfx.ir.graph import find, info, is_tensor_flight, phase_of, tensors_in
 from zfx.ir.setting import Offloaded
 from zfx.ir.tokens import name_of
 from zfx.ir.values import Phase
+from zfx.passes.memory import tile
 from zfx.testing import Case, check
 
 aten = torch.ops.aten
@@ -110,6 +111,21 @@ SPLITS = {
 def test_attention_in_groups_of_heads_gets_each_head_contiguous(split):
     graph = final(Attention(SPLITS[split]), {"tile": 3})
     assert split == "transposed" or not [node for node in graph.nodes if "attention" in name_of(node)]
+
+
+class NormedHeads(Attention):
+    def forward(self, x):
+        query, key, value = (each.transpose(1, 2) for each in self.split(self.first(x)))
+        mixed = F.scaled_dot_product_attention(F.layer_norm(query, (4,)), key, value)
+        return self.last(mixed.transpose(1, 2).flatten(2)).square().mean()
+
+
+@pytest.mark.parametrize("phase", [Phase.FORWARD, Phase.BACKWARD])
+def test_a_norm_that_is_tiled_by_heads_in_one_phase_only(phase, monkeypatch):
+    stretches = tile._stretches
+    monkeypatch.setattr(tile, "_stretches", lambda region: [s for s in stretches(region) if phase_of(s[0]) is phase])
+    loops = find(final(NormedHeads(SPLITS["scaled"]), {"tile": 3}), ops.loop)
+    assert any("layer_norm" in name_of(node) for loop in loops for node in loop.args[0].graph.nodes)
 
 
 class ChannelsFirst(nn.Module):
