@@ -368,7 +368,8 @@ class Region:
         args, kwargs = torch.fx.map_arg((args, kwargs), lambda source: read(source, node))
         args = list(args)
         for place in CONTIGUOUS_OPERANDS.get(name, ()):
-            if not _leads(self.splits[node].inputs[operands(node)[place]]):
+            source = operands(node)[place]
+            if source not in self and not _leads(self.splits[node].inputs[source]):
                 args[place] = body.contiguous(args[place])
         if name in SHAPES:
             args[SHAPES[name]] = body.numbers(sizes_of(parts[0]))

@@ -20,6 +20,10 @@ KEEP_CONTIGUOUS = {*RESHAPES, "getitem", "_to_copy", "clone", "detach", "alias",
 TRUST_STRIDES = (
     "as_strided",
     "native_group_norm",
+    "native_batch_norm_backward",
+    "cudnn_batch_norm",
+    "mkldnn_rnn_layer",
+    "_cudnn_rnn",
     "view_as_complex",
     "_cdist_",
     "_pdist_",
@@ -27,8 +31,8 @@ TRUST_STRIDES = (
     "_weight_norm_interface",
 )
 """The starts of their names. Their wrappers call `contiguous()`, which a trace lacks where it did nothing."""
-CONTIGUOUS_OPERANDS = {"native_layer_norm_backward": (3, 4)}
-"""Its kernel reads these as forward's wrote them, whatever their strides."""
+CONTIGUOUS_OPERANDS = {"native_layer_norm_backward": (3, 4), "nll_loss2d_backward": (1,)}
+"""Ops that may be in a loop, and whose kernels take these to be as forward's wrote them."""
 
 
 def _makes_contiguous(node: Node) -> bool:

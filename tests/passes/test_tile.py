@@ -150,8 +150,13 @@ class ChannelsFirst(nn.Module):
 
 @pytest.mark.parametrize(
     "then",
-    [lambda x: F.group_norm(x, 2), lambda x: x.as_strided((7,), (2,))[None], lambda x: x * torch.rand_like(x)],
-    ids=["group_norm", "as_strided", "rand_like"],
+    [
+        lambda x: F.group_norm(x, 2),
+        lambda x: x.as_strided((7,), (2,))[None],
+        lambda x: x * torch.rand_like(x),
+        lambda x: F.cross_entropy(x, x.argmax(1), reduction="none").cumsum(1),
+    ],
+    ids=["group_norm", "as_strided", "rand_like", "classes second"],
 )
 def test_ops_that_depend_on_strides_get_those_of_the_plain_model(then):
     final(ChannelsFirst(then), {"tile": 3})
