@@ -370,7 +370,7 @@ class Region:
         for place in CONTIGUOUS_OPERANDS.get(name, ()):
             source = operands(node)[place]
             if source not in self and not _leads(self.splits[node].inputs[source]):
-                args[place] = body.contiguous(args[place])
+                args[place] = body.contiguous(read(source, node))
         if name in SHAPES:
             args[SHAPES[name]] = body.numbers(sizes_of(parts[0]))
         if name == "sum" and self.splits[node].results[0] is Partial.SUM:

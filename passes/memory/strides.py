@@ -1,6 +1,7 @@
 """Where it matters how a tensor lies in memory. The graph has no strides, and a loop lays its results out by rows."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -97,7 +98,7 @@ def _moves_last(node: Node) -> bool:
 def _observes(node: Node, aliases: Aliases) -> bool:
     if node.target is ops.replay or draws_random_numbers(node.target, node.args, node.kwargs):
         # They fill memory in order, and a checkpoint has to draw the same mask again.
-        op = operands(node)[1] if node.target is ops.replay else node.target
+        op: Any = operands(node)[1] if node.target is ops.replay else node.target
         return op.__name__.partition(".")[0] not in ATTENTIONS
     if node.target is aten.view.default:  # One that nothing writes through can be a reshape.
         return not aliases.is_stable(node)
