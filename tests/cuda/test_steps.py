@@ -1,6 +1,7 @@
 """What a steady step issues to the driver."""
 
 import functools
+import gc
 import sys
 import threading
 from unittest import mock
@@ -286,3 +287,17 @@ def test_matmuls_are_issued_while_the_host_adds_up_gradients():
             loss.backward()
     # Each layer has two. When the first bucket's copies stall, the next two layers are queued.
     assert sum(entry.name == "gemm" for entry in log[: stalls[0]]) >= 6
+
+
+def test_the_planned_peak_of_a_long_sequence_is_the_allocators():
+    model, tokens = llama(2, 512, use_cache=False), torch.ones(1, 32768, dtype=torch.int64)
+    model.gradient_checkpointing_enable()
+    options, batch = {"stage": 3, "precision": "bf16"}, dict.fromkeys(("input_ids", "labels"), tokens)
+    planned = zfx.plan(model, batch, world_size=8, device="a100", **options).peak_bytes
+    with rank_0_of(8):
+        gc.collect()
+        others, batch = torch.cuda.memory_allocated(), dict.fromkeys(batch, tokens.cuda())
+        job = Training(model, **options).warm_up(batch, steps=1)
+        torch.cuda.reset_peak_memory_stats()
+        job.step(batch)
+        assert planned == pytest.approx(torch.cuda.max_memory_allocated() - others, rel=0.1)
