@@ -166,7 +166,7 @@ def test_ranks_hold_and_gather_the_quantized_form(ranks):
 
 
 def test_long_sequences_run_in_tiles(monkeypatch):
-    monkeypatch.setattr("zfx.passes.memory.tile.tile_rows", lambda setting: 2)
+    monkeypatch.setattr("zfx.passes.memory.tile._rows", lambda setting: 8)
     monkeypatch.setattr("zfx.passes.memory.tile.SMALLEST_GAIN", 0)
     plain, model = (Model(["nf4-double", "ao-int8"], checkpoints=True) for _ in range(2))
     for each in (plain, zfx.compile(model)):

@@ -8,7 +8,7 @@ import warnings
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.distributed.tensor import DeviceMesh, DTensor
@@ -88,9 +88,11 @@ class Master(Tracked, Leading):
         """So that it finds the entries of the parameter that it replaced, in sets and dicts from before."""
         return id(vars(self).get("zfx_original", self))
 
-    def __getattr__(self, name: str) -> Any:
-        advice = ". zfx has packed this quantized weight: it is its library's object inside zfx.gathered(model)."
-        raise AttributeError(f"'Parameter' object has no attribute {name!r}{advice * ('zfx_format' in vars(self))}")
+    if not TYPE_CHECKING:  # It would accept any attribute.
+
+        def __getattr__(self, name: str) -> Any:
+            advice = ". zfx has packed this quantized weight: it is its library's object inside zfx.gathered(model)."
+            raise AttributeError(f"'Parameter' object has no attribute {name!r}{advice * ('zfx_format' in vars(self))}")
 
     # Autograd never accumulates a master's gradient, so the engine runs these hooks.
 
