@@ -17,8 +17,9 @@ from tests.cuda.races import races, unordered_collectives
 from tests.training import opaque_regions
 from tests.zfx.test_collectives import exchange
 from zfx.engine.compiled_model import Engine
-from zfx.ir import waves
+from zfx.ir import ops, waves
 from zfx.ir.graph import Cursor, find
+from zfx.ir.roofline import flops_of
 from zfx.ir.values import StreamName
 from zfx.runtime import kernels
 from zfx.runtime.comm import launch_order
@@ -301,3 +302,13 @@ def test_the_planned_peak_of_a_long_sequence_is_the_allocators():
         torch.cuda.reset_peak_memory_stats()
         job.step(batch)
         assert planned == pytest.approx(torch.cuda.max_memory_allocated() - others, rel=0.1)
+
+
+def test_attention_that_repeats_its_dropout_is_costed():
+    model = llama(attention_dropout=0.1)
+    model.gradient_checkpointing_enable()
+    with rank_0_of(4):
+        job = Training(model, stage=3).warm_up(text(), steps=1)
+        assert "Simulated on" in str(zfx.explain(job.model))
+        replays = find(Engine.of(job.model).last_call.whole.compiled.latest.graph, ops.replay)
+        assert any(map(flops_of, replays))

@@ -39,7 +39,8 @@ def compute_seconds(node: Node, cost: CostModel) -> float:
         return 0.0
     seconds = _memory_seconds(node, cost)
     if flops := flops_of(node):
-        seconds = max(seconds, cost.launch_seconds + flops / _flops_per_second(value_of(node.all_input_nodes[0]), cost))
+        first = value_of(operands(node)[2 if node.target is ops.replay else 0])
+        seconds = max(seconds, cost.launch_seconds + flops / _flops_per_second(first, cost))
     return seconds
 
 
