@@ -62,6 +62,8 @@ _RULES = (
     | _under(_STANDARD, Trust.REFUSED, "queue.py")
     | _under(_STANDARD, Trust.IMPORT, "importlib/__init__.py")
     | {"<frozen importlib": Trust.IMPORT}
+    # isinstance runs it only the first time that it meets a class.
+    | {"<frozen _collections_abc>:_check_methods": Trust.SEALED}
     | _under(_ZFX, Trust.TRANSPARENT, "capture/")
     | _under(_ZFX, Trust.LAYER, "quantized/linear.py:linear_layer")
     | _under(_ZFX, Trust.SEALED, "engine/wrappers.py:_refuse_ddp")
