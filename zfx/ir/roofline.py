@@ -39,9 +39,15 @@ def compute_seconds(node: Node, cost: CostModel) -> float:
         return 0.0
     seconds = _memory_seconds(node, cost)
     if flops := flops_of(node):
-        first = value_of(operands(node)[2 if node.target is ops.replay else 0])
-        seconds = max(seconds, cost.launch_seconds + flops / _flops_per_second(first, cost))
+        _, args = _op_and_arguments(node)
+        seconds = max(seconds, cost.launch_seconds + flops / _flops_per_second(value_of(args[0]), cost))
     return seconds
+
+
+def _op_and_arguments(node: Node) -> tuple[Any, tuple[Any, ...]]:
+    """A replay costs what the op that it repeats does."""
+    args = operands(node)
+    return (args[1], args[2:]) if node.target is ops.replay else (node.target, args)
 
 
 def _loop_seconds(node: Node, cost: CostModel) -> float:
@@ -69,10 +75,7 @@ def _memory_seconds(node: Node, cost: CostModel) -> float:
 
 def flops_of(node: Node) -> int:
     """Floating-point operations of matmuls, convolutions and attention. Other ops are bound by memory."""
-    target: Any
-    target, args = (
-        (operands(node)[1], operands(node)[2:]) if node.target is ops.replay else (node.target, operands(node))
-    )
+    target, args = _op_and_arguments(node)
     if target in LEFT_FACTOR:
         return 2 * value_of(node).numel * value_of(args[LEFT_FACTOR[target]]).shape[-1]
     if target is aten.convolution.default:
