@@ -15,7 +15,8 @@ from zfx import torch_private
 from zfx.errors import ZfxError
 from zfx.ir import ops
 from zfx.ir.effects import Aliases
-from zfx.ir.graph import SIZE_NAMESPACE, bucket_of, find, info, op_name, operands, value_of
+from zfx.ir.graph import SIZE_NAMESPACE, bucket_of, find, info, is_inner_exchange, op_name, operands, phase_of, value_of
+from zfx.ir.mesh import COORDINATES, EXPERT, SAME_BATCH
 from zfx.ir.values import Phase, Role, StreamName, Tier
 from zfx.lowering.codegen import Watcher, generate
 from zfx.lowering.schedule import Action, Instruction, Schedule, schedule
@@ -63,6 +64,11 @@ class Program:
         self._turns_taken = {node: describe(node, store) for node in self.turns if store.world.size > 1}
         states = map(value_of, find(graph, ops.state, phase=phase))
         self._copies_host_weights = any((value.role, value.tier) == (Role.WEIGHT, Tier.CPU) for value in states)
+        axes = {name: axis for axis, name in COORDINATES.items()}
+        given = graph.find_nodes(op="placeholder") if phase is Phase.FORWARD else ()
+        self._coordinates = [store.mesh.coordinate(store.world.rank, axes[n.name]) for n in given if n.name in axes]
+        self._exchanges = [node for node in graph.nodes if phase_of(node) is phase and is_inner_exchange(node)]
+        self._tangents = sorted(node.args for node in find(graph, ops.tangent, phase=phase))
         self._step: Step | None = None
         self._sizes: Mapping[str, int] = {}
         self._buffers: dict[Node, Buffer] = {}
@@ -95,6 +101,7 @@ class Program:
                 finish_updates()
             store.sync.announce([self._request(node)[0] for node in self._turns_taken], doing, last)
             with self._failing_safely():
+                values += self._coordinates
                 return self._call(values, lent, tangents)
 
     @contextlib.contextmanager
@@ -102,7 +109,8 @@ class Program:
         try:
             yield
         except BaseException as error:
-            self.store.sync.note_failure(error)
+            # Other ranks may be waiting for this one's activations.
+            (self.store.sync.give_up if self._exchanges else self.store.sync.note_failure)(error)
             if self.store.device.failure.error is None and self.store.sync.fault is None:
                 self.store.device.join()  # The caller may catch the error, and run another program in the arena.
             raise
@@ -162,6 +170,9 @@ class Program:
     def _request(self, node: Node) -> tuple[Request, set[int]]:
         """What to ask of the other ranks, and the slots for which this one brings a gradient."""
         kind, bucket = self.turns[node], bucket_of(node)
+        if is_inner_exchange(node):  # They have agreed on the shapes with those that they share the work with.
+            place = (op_name(node), info(node).module) if info(node).axes == (EXPERT,) else self._tangents
+            return Request(kind, self.store.id, 0, digest(self.phase, place)), set()
         if bucket is None:
             value = value_of(node)
             shape = [
@@ -171,7 +182,8 @@ class Program:
             return Request(kind, self.store.id, 0, facts), set()
         slots = self.packed[bucket] if kind.reduces else set()
         slots = slots | self.store.gradient(bucket).used if kind is Kind.REDUCE_HELD else slots
-        return Request(kind, self.store.id, bucket, slots_digest(slots)), slots
+        is_block = any(value_of(operand).is_block for operand in node.all_input_nodes)
+        return Request(kind, self.store.id, bucket, slots_digest(slots), is_block), slots
 
     def _take_turn(self, node: Node) -> None:
         if node in self._turns_taken:
@@ -210,7 +222,10 @@ class Program:
             if node.target in (ops.unpack, ops.pack, ops.pack_rows):
                 buffer, parameter = operands(node)[:2] if node.target is ops.unpack else operands(node)[1:3]
                 bucket, index = self._slot(buffer, parameter)
-                names[name] = store.states[bucket].bucket.slots[index].view(self._operand(buffer)().tensor)
+                home, flat = store.states[bucket].bucket, self._operand(buffer)().tensor
+                names[name] = (
+                    home.block_view(flat, index) if value_of(buffer).is_block else home.slots[index].view(flat)
+                )
             else:
                 args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda source: names[f"v_{source.name}"])
                 names[name] = node.target(*args, **kwargs)  # type: ignore[operator]
@@ -275,6 +290,7 @@ def _turns(plan: Schedule) -> dict[Node, Kind]:
     turns: dict[Node, Kind] = {}
     begun: dict[int | None, Node] = {}
     held: set[int | None] = set()
+    has_met_mates = False
     for instruction in plan.instructions if plan.phase is not Phase.UPDATE else ():
         if (node := instruction.node) is None:
             continue
@@ -285,8 +301,14 @@ def _turns(plan: Schedule) -> dict[Node, Kind]:
             held.add(bucket)
             if begun[bucket] in turns:
                 turns[begun[bucket]] = Kind.REDUCE_LOCAL
+        elif instruction.action is Action.BEGIN_EXCHANGE:
+            continue
         elif node.target in ops.COLLECTIVES and bucket is None:
-            turns[node] = Kind.EXCHANGE
+            # Ranks with one batch run one program, so it is enough that all have entered it.
+            has_mates = info(node).axes[0] in SAME_BATCH
+            if not (has_mates and has_met_mates):
+                turns[node] = Kind.EXCHANGE
+            has_met_mates |= has_mates
         elif node.target in ops.REDUCTIONS:
             turns[begun[bucket]] = Kind.REDUCE_HELD if bucket in held else Kind.REDUCE
         elif node.target is ops.all_gather:

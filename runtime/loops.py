@@ -59,11 +59,11 @@ def run_loop(body: Function, loop: Loop, skipped: Tensor | None, *inputs: Any) -
     kept = None if skipped is None else skipped.logical_not().flatten().nonzero().flatten()
     if kept is not None and len(kept) in (0, length):
         # If all are skipped, one row gives the zeros in their shapes.
-        kept = None if len(kept) else kept.new_zeros(1)
+        kept = None if len(kept) == length else kept.new_zeros(1)
     count = length if kept is None else len(kept)
-    size = loop.tiles(count)[1]
+    size = max(loop.tiles(count)[1], 1)  # A rank's part may have no rows.
     results: list[Any] = [None] * len(loop.combines)
-    for start in range(0, count, size):
+    for start in range(0, max(count, 1), size):
         rows = slice(start, start + size) if kept is None else kept[start : start + size]
         cut = [tensor[rows] for tensor in inputs[: loop.cut]]
         _combine(loop, results, body([*cut, *inputs[loop.cut :], len(cut[0])]), rows, length)

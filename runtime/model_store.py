@@ -22,7 +22,7 @@ Gradient = TypeVar("Gradient", bound=GradientStore)
 class ModelStore(Generic[State, Gradient]):
     def __init__(self, world: World, mesh: Mesh) -> None:
         self.world, self.device, self.sync = world, world.device, world.sync
-        self.id = self.sync.new_model()
+        self.mesh, self.id = mesh, self.sync.new_model()
         self.channels = {key: Channel(group, world, key[0]) for key, group in world.groups(mesh).items()}
         """By stream and mesh axes."""
         self.arena, self.update_arena = Arena(self.device), Arena(self.device)

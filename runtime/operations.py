@@ -17,7 +17,8 @@ from zfx.ir.values import Phase, Role, Tier
 from zfx.ir.waves import Wave
 from zfx.lowering.schedule import Instruction, fused_cast, stream_of
 from zfx.runtime import muon
-from zfx.runtime.comm.collectives import Exchange
+from zfx.runtime.comm.blocks import BlockChannel
+from zfx.runtime.comm.collectives import Exchange, RaggedExchange
 from zfx.runtime.comm.quantized import QuantizedChannel
 from zfx.runtime.kernels import kernels_for
 from zfx.runtime.memory.buffers import Buffer, transfer
@@ -52,7 +53,9 @@ class Operations:
             self.bucket, self.state, self.tables = bucket, store.states[bucket], store.states[bucket].tables
         if self.node.target in ops.COLLECTIVES:
             self.channel = store.channels[stream_of(self.node), info(self.node).axes]
-            self.collectives = QuantizedChannel(self.channel) if info(self.node).quantized else self.channel
+            self.collectives: Any = QuantizedChannel(self.channel) if info(self.node).quantized else self.channel
+            if any(value_of(operand).is_block for operand in self.node.all_input_nodes):
+                self.collectives = BlockChannel(self.channel, store.mesh, self.state.bucket)
             self.communicate = functools.partial(self.channel.submit, describe(self.node, store))
 
     def bind(self) -> Issue:
@@ -69,7 +72,10 @@ class Operations:
         self.stream.submit(functools.partial(self.store.device.hold, self.state.weight.tensor))
         self.state.ready = self.stream.record()
 
-    def begin_exchange(self, tensor: torch.Tensor) -> Exchange | Move:
+    def begin_exchange(self, *tensors: torch.Tensor) -> Exchange | RaggedExchange | Move:
+        if len(tensors) > 1:
+            return RaggedExchange(self.channel, *tensors)
+        (tensor,) = tensors
         if self.node.target in ops.TRANSFERS:
             return Move(tensor, self.store.device.torch_device, to_host=self.node.target is ops.offload)
         return Exchange(self.channel, op_name(self.node), tensor, *operands(self.node)[1:])

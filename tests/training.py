@@ -95,7 +95,9 @@ def check_parity(
     **options,
 ):
     """`between(model, step)` runs on both models before each step. Gives the compiled model."""
-    rank, size = rank_and_size()
+    mesh = options.get("mesh")
+    mates = mesh.get("context", 1) * mesh.get("tensor", 1) if isinstance(mesh, dict) else 1
+    rank, size = (number // mates for number in rank_and_size())
     reference, model = seeded(make_model), zfx.compile(seeded(make_model), **options)
     name, arguments = optimizer
     plain = getattr(torch.optim, name.removesuffix("8bit"))(reference.parameters(), **arguments)

@@ -23,7 +23,7 @@ from zfx.ir.layout import describe_parameters, plan_layout
 from zfx.ir.setting import Pass, Setting, Strategy
 from zfx.optim.foreign import watch_optimizers
 from zfx.options import Options
-from zfx.parameters.device_mesh import axis_sizes, with_replicas
+from zfx.parameters.device_mesh import axis_sizes, state_mesh
 from zfx.parameters.full_tensor import gather_whole
 from zfx.parameters.sharded import user_attributes
 from zfx.pipeline import passes_for
@@ -42,6 +42,8 @@ def compile(
     precision: str | None = None,
     grad_dtype: str | None = None,
     mesh: Mapping[str, int] | DeviceMesh | None = None,
+    expert_parallel: int | None = None,
+    tp_plan: Mapping[str, str] | str | None = None,
     reduce_dtype: str | None = None,
     quantize_traffic: bool | str = False,
     fuse: bool = False,
@@ -69,6 +71,8 @@ def compile(
             precision=precision,
             grad_dtype=grad_dtype,
             mesh=axis_sizes(mesh),
+            expert_parallel=expert_parallel,
+            tp_plan=tp_plan,
             reduce_dtype=reduce_dtype,
             quantize_traffic=quantize_traffic,
             fuse=fuse,
@@ -83,6 +87,11 @@ def compile(
         _check_model(model)
         interval = check_interval()
         layout = plan_layout(describe_parameters(model, options), options, world.size)
+        if interval and layout.inner:
+            raise OptionError(
+                f"ZFX_CHECK compares a rank's step with an eager run, but the {layout.inner[0][0]} axis splits it "
+                "among ranks: check the model on a mesh without that axis."
+            )
         cost = replace(cost_model(profile_for(world.device.torch_device), world.size), native_collectives=world.native)
         setting = Setting(options, layout, Strategy.as_asked(options, layout), cost)
         passes_for(setting)
@@ -92,7 +101,7 @@ def compile(
     world.set_timeout(options.timeout)
     on_meta = {name for name, tensor in (*model.named_parameters(), *model.named_buffers()) if tensor.is_meta}
     additions = {id(module): Additions(module) for module in model.modules()}
-    device_mesh = with_replicas(device_mesh, layout.replicas, world)
+    device_mesh = state_mesh(device_mesh, layout.mesh, world)
     if device_mesh is not None and (options.offload_optimizer or options.offload_params or options.memory_budget):
         device_mesh = world.with_host_collectives(device_mesh)  # for clip_grad_norm_ and the like
     engine = Engine(model, initial_setting(setting, world), world, device_mesh)

@@ -13,7 +13,7 @@ import torch
 from zfx.errors import OptionError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-MESH_AXES = ("replicate", "shard")
+MESH_AXES = ("replicate", "shard", "context", "tensor")
 MeshShape = tuple[tuple[str, int], ...]
 BYTE_UNITS = {"": 1, "b": 1} | {
     prefix + suffix: base ** (power + 1)
@@ -72,6 +72,10 @@ class Options:
     """Gradients are divided by this before they travel, so that a sum in fp16 doesn't overflow."""
     quantize_traffic: bool | str = False
     """Whether gathers and reductions travel as int8. "weights" or "gradients" chooses one of the two."""
+    expert_parallel: int = 1
+    """Over how many of the ranks that shard the experts are split."""
+    tp_plan: tuple[tuple[str, str], ...] | None = None
+    """Patterns of modules with their styles, in the place of the model's own."""
 
     def __post_init__(self) -> None:
         _require_choice("stage", self.stage, (0, 1, 2, 3, "auto"))
@@ -89,6 +93,10 @@ class Options:
         for name in ("prefetch_depth", "prefetch_size", "persistence_threshold"):
             if getattr(self, name) is not None:
                 _require_number(name, getattr(self, name), above=-1)
+        if type(self.expert_parallel) is not int or self.expert_parallel < 1:
+            raise OptionError(f"expert_parallel must be a whole number of at least 1, not {self.expert_parallel!r}.")
+        if self.tp_plan and "tensor" not in dict(self.mesh or ()):
+            raise OptionError('tp_plan needs a tensor axis: pass a mesh such as {"shard": 4, "tensor": 2}.')
         if self.offload_optimizer and self.stage == 0:
             raise OptionError("offload_optimizer needs sharded optimizer state: use stage 1, 2 or 3.")
         if self.offload_params and self.stage not in (3, "auto"):
@@ -113,6 +121,8 @@ class Options:
             given["memory_budget"] = parse_bytes(given["memory_budget"])
         if "mesh" in given:
             given["mesh"] = _mesh_shape(given["mesh"])
+        if "tp_plan" in given:
+            given["tp_plan"] = _tp_plan(given["tp_plan"])
         if "offload_dir" in given:
             given["offload_dir"] = os.fspath(given["offload_dir"])
         if "passes" in given:
@@ -149,6 +159,15 @@ def _mesh_shape(mesh: Any) -> MeshShape:
         if type(size) is not int or size < 1:
             raise OptionError(f"The mesh axis {axis} must have a whole number of ranks, at least 1, not {size!r}.")
     return tuple((axis, sizes[axis]) for axis in MESH_AXES if axis in sizes)
+
+
+def _tp_plan(plan: Any) -> tuple[tuple[str, str], ...] | None:
+    if plan == "auto":  # as transformers writes it
+        return None
+    pairs = tuple(dict(plan).items()) if isinstance(plan, Mapping | tuple) else ()
+    if not pairs or not all(type(text) is str for pair in pairs for text in pair):
+        raise OptionError(f'tp_plan must map modules to styles, as in {{"layers.*.up": "colwise"}}, not {plan!r}.')
+    return pairs
 
 
 def parse_bytes(text: str) -> int:

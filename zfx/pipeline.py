@@ -7,6 +7,7 @@ from torch.fx import Graph
 
 from zfx.errors import OptionError
 from zfx.ir.graph import copy_graph, with_sizes
+from zfx.ir.mesh import CONTEXT, EXPERT, TENSOR
 from zfx.ir.pass_spec import BUILT_IN, PassSpec
 from zfx.ir.setting import Accumulation, Pass, Setting
 from zfx.ir.skeleton import StateTypes, declared_state, skeleton
@@ -30,7 +31,12 @@ from zfx.passes.memory.tile_head import tile_head
 from zfx.passes.memory.undo_checkpoints import undo_checkpoints
 from zfx.passes.overlap.late_waits import late_waits
 from zfx.passes.overlap.prefetch import prefetch
+from zfx.passes.parallel.blocks import blocks
+from zfx.passes.parallel.context import context
+from zfx.passes.parallel.exchange import exchange
+from zfx.passes.parallel.experts import experts
 from zfx.passes.parallel.hybrid import hybrid
+from zfx.passes.parallel.tensor import tensor, tensor_heads
 from zfx.passes.zero.bucket import bucket
 from zfx.passes.zero.muon import muon
 from zfx.passes.zero.no_sync import no_sync
@@ -47,6 +53,7 @@ OPTIONAL = tuple(name for name, spec in BUILT_IN.items() if spec.optional)
 def built_in_passes(setting: Setting) -> dict[str, Pass]:
     strategy = setting.strategy
     offloads = bool(strategy.offloaded_optimizer or strategy.offloaded_weights)
+    axes = dict(setting.layout.inner) if strategy.splits else {}
     table: list[tuple[Pass, bool]] = [
         (simplify, True),
         (undo_checkpoints, strategy.undoes_checkpoints),
@@ -57,6 +64,11 @@ def built_in_passes(setting: Setting) -> dict[str, Pass]:
         (recompute, strategy.recompute > 0),
         (recompute_elementwise, setting.options.fuse),
         (prune, True),
+        (experts, EXPERT in axes),
+        (tensor, TENSOR in axes),
+        (context, CONTEXT in axes),
+        (tensor_heads, TENSOR in axes),
+        (exchange, bool(axes)),
         (tile, True),
         (low_rank, True),
         (bucket, True),
@@ -64,13 +76,14 @@ def built_in_passes(setting: Setting) -> dict[str, Pass]:
         (precision, True),
         (replicate, True),
         (shard_optimizer, strategy.stage >= 1),
-        (shard_gradients, strategy.stage >= 2 or offloads),
-        (shard_weights, strategy.stage == 3),
-        (prefetch, strategy.stage == 3),
+        (shard_gradients, strategy.stage >= 2 or offloads or setting.gathers_weights),
+        (shard_weights, setting.gathers_weights),
+        (prefetch, setting.gathers_weights),
         (hybrid, setting.layout.replicas > 1),
         (offload, offloads),
         (no_sync, setting.accumulation is not Accumulation.SYNCED),
         (quantize_traffic, bool(setting.options.quantize_traffic)),
+        (blocks, bool(axes) and setting.gathers_weights),
         (muon, any(spec.orthogonalized for spec in setting.optimizer_state)),
         (late_waits, True),
         (fuse, setting.options.fuse),

@@ -44,6 +44,8 @@ def _movable(graph: Graph, end: Node, smallest: int) -> list[Node]:
         if not isinstance(value, Value) or holders[root] > 1 or root in aliases.changed or root.op == "placeholder":
             return False
         whole = info(root).result
+        if value.tier is not Tier.DEVICE:
+            return False
         return isinstance(whole, Value) and whole.role is not Role.WEIGHT and whole.nbytes == value.nbytes >= smallest
 
     return [node for node in graph.nodes if node in listed and is_movable(node)]

@@ -51,7 +51,7 @@ class Forward:
         (end,) = find(graph, ops.results)
         self.nodes = [node for node in graph.nodes if phase_of(node) is Phase.FORWARD and node is not end]
         self.saved: set[Node] = set(operands(end)[1])
-        derived = weight_derived(graph, aliases) if setting.strategy.stage == 3 else set()
+        derived = weight_derived(graph, aliases) if setting.gathers_weights else set()
         self.free = {node for node in self.nodes if is_free(node, aliases) or node in derived}
         # Callers may change inputs and outputs in place, as long as autograd wouldn't have saved them.
         outputs = {aliases.root(output) for output in operands(end)[0] if isinstance(output, Node)}

@@ -23,7 +23,7 @@ def recompute_elementwise(graph: Graph, setting: Setting) -> Graph:
     (end,) = find(graph, ops.results)
     outputs, saved = [node for node in operands(end)[0] if info(node).result], set(operands(end)[1])
     forward = [node for node in graph.nodes if phase_of(node) is Phase.FORWARD]
-    derived = weight_derived(graph, aliases) if setting.strategy.stage == 3 else set()
+    derived = weight_derived(graph, aliases) if setting.gathers_weights else set()
     free = {node for node in forward if is_free(node, aliases) or node in derived}
     # Callers may change in place what autograd wouldn't have saved. What stands beside a loss is seldom touched.
     not_ours = {node for node in forward if node.op == "placeholder" and info(node).result}

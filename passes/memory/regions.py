@@ -4,7 +4,7 @@ import math
 import operator
 import sys
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -67,6 +67,10 @@ class Survey:
     def is_functional(self, node: Node) -> bool:
         """Whether its edges tell all. They do of changes in place to a tensor that nothing else has read yet."""
         return self._shared_writes.isdisjoint(map(self.aliases.root, (node, *node.all_input_nodes)))
+
+    def is_written_aside(self, node: Node) -> bool:
+        """Whether its memory is changed in a way that the edges don't tell."""
+        return self.aliases.root(node) in self._shared_writes
 
     @cached_property
     def contiguous(self) -> set[Node]:
@@ -354,31 +358,7 @@ class Region:
     def _copy(self, body: Shaper, node: Node, length: Size, read: Callable[[Node, Node], Node]) -> Node:
         if node in self.same_as:
             return read(self.same_as[node], node)
-        parts = [
-            with_shape(value, axis.part(value, length)) if isinstance(axis, Axis) else value
-            for value, axis in zip(values_of(node), self.splits[node].results, strict=True)
-        ]
-        name, args, kwargs = name_of(node), list(node.args), dict(node.kwargs)
-        if name in RESHAPES:
-            return body.reshape(read(operands(node)[0], node), sizes_of(parts[0]))
-        if name in SHAPES:
-            args[SHAPES[name]] = None
-        if name in SLICES and sizes_of(value_of(node)) == sizes_of(value_of(args[0])):
-            args[SLICES[name] :] = 0, sys.maxsize, 1  # Its bounds may be a sequence's, and a tile spans several.
-        args, kwargs = torch.fx.map_arg((args, kwargs), lambda source: read(source, node))
-        args = list(args)
-        for place in CONTIGUOUS_OPERANDS.get(name, ()):
-            source = operands(node)[place]
-            if source not in self and not _leads(self.splits[node].inputs[source]):
-                args[place] = body.contiguous(read(source, node))
-        if name in SHAPES:
-            args[SHAPES[name]] = body.numbers(sizes_of(parts[0]))
-        if name == "sum" and self.splits[node].results[0] is Partial.SUM:
-            parts = [parts[0].but(dtype=_total_dtype(parts[0]))]
-            kwargs = dict(kwargs) | {"dtype": parts[0].dtype}
-        body.cursor.module = info(node).module
-        result = tuple(parts) if isinstance(info(node).result, tuple) else parts[0]
-        return body.add(node.target, *args, result=result, **kwargs)
+        return copy_on_part(body, node, self.splits[node], length, lambda source: read(source, node), self.splits)
 
     def restore(self, shaper: Shaper, output: Node, made: Node) -> Node:
         """Gives what a loop has made the shape and dtype of the member `output`."""
@@ -393,6 +373,37 @@ class Region:
         if not _leads(axis):
             tolerate_strides(output)
         return restored
+
+
+def copy_on_part(
+    shaper: Shaper, node: Node, split: Split, length: Size, read: Callable[[Node], Node], members: Container[Node] = ()
+) -> Node:
+    """Repeats a node on `length` values of its index. `read` gives each operand, and `members` were made on a part."""
+    parts = [
+        with_shape(value, axis.part(value, length)) if isinstance(axis, Axis) else value
+        for value, axis in zip(values_of(node), split.results, strict=True)
+    ]
+    name, args, kwargs = name_of(node), list(node.args), dict(node.kwargs)
+    if name in RESHAPES:
+        return shaper.reshape(read(operands(node)[0]), sizes_of(parts[0]))
+    if name in SHAPES:
+        args[SHAPES[name]] = None
+    if name in SLICES and sizes_of(value_of(node)) == sizes_of(value_of(args[0])):
+        args[SLICES[name] :] = 0, sys.maxsize, 1  # Its bounds may be a sequence's, and a tile spans several.
+    args, kwargs = torch.fx.map_arg((args, kwargs), read)
+    args = list(args)
+    for place in CONTIGUOUS_OPERANDS.get(name, ()):
+        source = operands(node)[place]
+        if source not in members and not _leads(split.inputs[source]):
+            args[place] = shaper.contiguous(read(source))
+    if name in SHAPES:
+        args[SHAPES[name]] = shaper.numbers(sizes_of(parts[0]))
+    if name == "sum" and split.results[0] is Partial.SUM:
+        parts = [parts[0].but(dtype=_total_dtype(parts[0]))]
+        kwargs = dict(kwargs) | {"dtype": parts[0].dtype}
+    shaper.cursor.module = info(node).module
+    result = tuple(parts) if isinstance(info(node).result, tuple) else parts[0]
+    return shaper.add(node.target, *args, result=result, **kwargs)
 
 
 def _leads(axis: Axis) -> bool:

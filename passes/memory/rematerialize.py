@@ -20,7 +20,7 @@ from zfx.ir.values import Phase
 @declare(gives=Property.SAVES_LISTED)
 def rematerialize(graph: Graph, setting: Setting) -> Graph:
     aliases = Aliases(graph)
-    derived = weight_derived(graph, aliases) if setting.strategy.stage == 3 else set()
+    derived = weight_derived(graph, aliases) if setting.gathers_weights else set()
     return repeat_in_backward(graph, lambda node: node in derived or is_free(node, aliases))
 
 

@@ -12,11 +12,7 @@ from zfx.ir.setting import Setting
 
 @declare(needs=Property.SHARDED_OPTIMIZER, gives=Property.SHARDED_GRADIENTS)
 def shard_gradients(graph: Graph, setting: Setting) -> Graph:
-    # Offloaded gradients stream to the host shard by shard, so stage 1 doesn't keep those whole either.
-    def is_sharded(bucket: int) -> bool:
-        return setting.strategy.stage >= 2 or bucket in setting.strategy.offloaded_optimizer
-
-    for node in states(graph, "gradient", is_sharded):
+    for node in states(graph, "gradient", setting.shards_gradients):
         keep_only_shard(node, setting)
     return graph
 

@@ -59,7 +59,15 @@ class Channel:
             self._scratch = self.device.empty(nbytes, torch.uint8)
         return self._scratch[:nbytes].view(dtype)
 
-    def _exchange(self, sends: list[Message], receives: list[Message]) -> None:
+    def exchange(self, sends: list[Message], receives: list[Message]) -> None:
+        """NCCL has no tags, so two ranks must list their messages to each other in one order."""
+        if self.native:
+            ends = ((dist.irecv, receives), (dist.isend, sends))
+            messages = [(op, peer, data) for op, listed in ends for peer, _, data in listed if data.numel()]
+            peers = [dist.P2POp(op, data, group=self.group, group_peer=peer) for op, peer, data in messages]
+            for work in dist.batch_isend_irecv(peers) if peers else ():
+                work.wait()
+            return
         works = [self.group.recv([data], peer, tag) for peer, tag, data in receives if data.numel()]
         works += [self.group.send([data], peer, tag) for peer, tag, data in sends if data.numel()]
         for work in works:
@@ -93,7 +101,7 @@ class Channel:
             # Every rank has its own copy of a scalar.
             slots = [(tag, slot) for tag, slot in enumerate(bucket.slots) if slot.shape]
             own = [(tag, _rows(tensor, slot, self.rank)) for tag, slot in slots]
-            self._exchange(
+            self.exchange(
                 [(peer, tag, rows) for peer in self.peers for tag, rows in own],
                 [(peer, tag, _rows(tensor, slot, peer)) for peer in self.peers for tag, slot in slots],
             )
@@ -105,7 +113,7 @@ class Channel:
             ALL_GATHER(raw.view(-1), raw[self.rank], group=self.group)
         else:
             own = shards[self.rank]
-            self._exchange([(peer, 0, own) for peer in self.peers], [(peer, 0, shards[peer]) for peer in self.peers])
+            self.exchange([(peer, 0, own) for peer in self.peers], [(peer, 0, shards[peer]) for peer in self.peers])
 
     def all_to_all(self, sent: torch.Tensor, received: torch.Tensor, members: range) -> None:
         """Row i goes to the ith of the members, and comes from it. The other ranks do so among themselves."""
@@ -117,7 +125,7 @@ class Channel:
             own, others = members.index(self.rank), [pair for pair in enumerate(members) if pair[1] != self.rank]
             received[own].copy_(sent[own])
             others = others[own:] + others[:own]
-            self._exchange([(peer, 0, sent[i]) for i, peer in others], [(peer, 0, received[i]) for i, peer in others])
+            self.exchange([(peer, 0, sent[i]) for i, peer in others], [(peer, 0, received[i]) for i, peer in others])
 
     def reduce_scatter(self, partial: Buffer, target: Buffer, tables: Tables, **how: Any) -> None:
         bucket, tensor = tables.bucket, partial.tensor
@@ -133,7 +141,7 @@ class Channel:
         else:
             others = self.scratch(bucket.shard_numel * (self.size - 1), tensor.dtype).view(self.size - 1, -1)
             slots = list(enumerate(bucket.slots))
-            self._exchange(
+            self.exchange(
                 [(peer, tag, _rows(tensor, slot, peer)) for peer in self.peers for tag, slot in slots],
                 [
                     (peer, tag, received[slot.offset : slot.offset + slot.length(self.rank)])
@@ -156,7 +164,7 @@ class Channel:
         else:
             others = self.scratch(shards[1:].numel(), packed.dtype) if others is None else others
             others = others.view(self.size - 1, -1)
-            self._exchange(
+            self.exchange(
                 [(peer, 0, shards[peer]) for peer in self.peers],
                 [(peer, 0, received) for peer, received in zip(self._senders(), others, strict=True)],
             )
@@ -202,6 +210,22 @@ class Exchange:
             collective[self._op](result, sent, group=channel.group)
         if self._scale != 1:
             result.mul_(self._scale)
+
+
+class RaggedExchange:
+    """An `all_to_all` with a number of rows for each rank. It is made and run as an `Exchange` is."""
+
+    def __init__(self, channel: Channel, tensor: torch.Tensor, sent: torch.Tensor, received: torch.Tensor) -> None:
+        self._channel, self._counts = channel, (received.tolist(), sent.tolist())
+        self._sent = tensor.detach().contiguous()
+        self.result = tensor.new_empty((sum(self._counts[0]), *tensor.shape[1:]))
+
+    def run(self) -> None:
+        (*received, _), (*sent, _) = self._counts
+        self._channel.admit("all_to_all", self._sent.dtype)
+        self.result[sum(received) :].zero_()
+        rows = self.result[: sum(received)], self._sent[: sum(sent)]
+        dist.all_to_all_single(*rows, received, sent, group=self._channel.group)
 
 
 def _rows(whole: torch.Tensor, slot: Any, part: int) -> torch.Tensor:

@@ -71,7 +71,7 @@ class World:
         # All ranks have just met, so a long wait now means that gloo can't get through.
         patience = timedelta(seconds=SECONDS_TO_CONNECT + self.size / 8)
         with network.connecting():
-            self.sync = RankSync(self._new_group(everyone, "gloo", patience) if self.size > 1 else None)
+            self.sync = RankSync(self.new_group(everyone, "gloo", patience) if self.size > 1 else None)
         self._hosts = self.sync.group
         self._gloo_groups = self.sync.gloo_groups = [self.sync.group, *self._gloo_groups]
         self.set_timeout(self.sync.timeout.total_seconds())
@@ -79,7 +79,7 @@ class World:
         self.hosts = dict(zip(self._ranks, self.sync.exchange(socket.gethostname(), "zfx.compile"), strict=True))
         """By rank in the default group."""
 
-    def _new_group(self, lines: Lines, backend: str, timeout: timedelta | None = None) -> Any:
+    def new_group(self, lines: Lines, backend: str, timeout: timedelta | None = None) -> Any:
         """Gives this rank's. All ranks call it."""
         own = None
         for line in lines:
@@ -94,7 +94,7 @@ class World:
     def _group(self, stream: StreamName, lines: Lines) -> Any:
         key = stream, next(tuple(line) for line in lines if self.rank in line)
         if key not in self._groups:
-            group = self._new_group(lines, "nccl" if self.native else "gloo") if len(key[1]) > 1 else None
+            group = self.new_group(lines, "nccl" if self.native else "gloo") if len(key[1]) > 1 else None
             self._groups[key] = group
             if group is not None and self.native:
                 self.admit(group, "the first use, which makes the communicator")
@@ -113,10 +113,8 @@ class World:
         """This rank's group for each stream and set of axes. All ranks call it."""
         summed: list[Axes] = [(SHARD,), (REPLICATE,), (REPLICATE, SHARD)]
         uses = [(GATHER, summed[0]), *((REDUCE, axes) for axes in summed)]
-        groups = {}
-        for stream, axes in uses:
-            firsts = mesh.group(0, *{REPLICATE, SHARD}.difference(axes))
-            groups[stream, axes] = self._group(stream, [mesh.group(first, *axes) for first in firsts])
+        uses += [(StreamName.EXCHANGE, (axis,)) for axis, _ in mesh.inner]
+        groups = {(stream, axes): self._group(stream, mesh.groups(*axes)) for stream, axes in uses}
         self.set_timeout(self.sync.timeout.total_seconds())
         return groups
 
@@ -138,7 +136,7 @@ class World:
         if mesh not in self._host_meshes:
             grid = torch.arange(self.size, device="cpu").view(mesh.shape)
             axes = (grid.movedim(axis, -1).reshape(-1, size).tolist() for axis, size in enumerate(mesh.shape))
-            groups = [self._new_group(lines, BOTH_BACKENDS) for lines in axes]
+            groups = [self.new_group(lines, BOTH_BACKENDS) for lines in axes]
             if mesh.ndim == 1:
                 _WORLDS[groups[0]] = {self.device.torch_device: self}
             # DTensor's caches tell meshes of the same ranks apart by their names alone.
@@ -208,7 +206,7 @@ def _alone(device: torch.device) -> World:
     return World(device)
 
 
-def _group_of(mesh: DeviceMesh) -> Any:
+def group_of(mesh: DeviceMesh) -> Any:
     """All its ranks."""
     if mesh.ndim == 1:
         return mesh.get_group()
@@ -226,7 +224,7 @@ def _group_of(mesh: DeviceMesh) -> Any:
 def join_world(mesh: DeviceMesh | None, current: torch.device | None) -> tuple[World, DeviceMesh | None]:
     """`current` is where the model is now. Without a process group there is no mesh."""
     start_process_group()
-    group = _group_of(mesh) if mesh is not None else dist.group.WORLD if dist.is_initialized() else None
+    group = group_of(mesh) if mesh is not None else dist.group.WORLD if dist.is_initialized() else None
     if mesh is not None:
         on_cuda = mesh.device_type == "cuda"
     else:

@@ -303,7 +303,7 @@ class RankSync:
         self._check_fault(doing)
         while True:
             while self._plan and self.spans:
-                if (planned := self._plan.popleft())[:3] == request[:3]:
+                if (planned := self._plan.popleft()).subject == request.subject:
                     return planned == request
                 self._serve(planned, doing)
             heard = self._round(request, doing, plan, last)
@@ -313,7 +313,7 @@ class RankSync:
                 raise self._out_of_step(doing)
             if request.kind is Kind.SCHEDULE and heard.first.kind in (Kind.SCHEDULE, Kind.EXPECTED):
                 return False
-            if heard.first[:3] == request[:3]:
+            if heard.first.subject == request.subject:
                 return False
             self._serve(heard.first, doing)
 
@@ -412,6 +412,13 @@ class RankSync:
         if follows and signalled:
             interrupts.deliver()
         return follows
+
+    def total(self, numbers: list[int], doing: str) -> list[int]:
+        """Their sums over the ranks. Call it only where all ranks are known to be."""
+        with interrupts.Hold(), self._talking(doing), torch.inference_mode(False):
+            sums = torch.tensor(numbers, device="cpu")
+            dist.all_reduce(sums, group=self.group)
+        return sums.tolist()
 
     def exchange(self, value: Any, doing: str) -> list[Any]:
         """Every rank's value. Call it only where all ranks are known to be."""

@@ -38,6 +38,13 @@ class Request(NamedTuple):
     model: int = 0
     bucket: int = 0
     digest: int = 0
+    is_block: int = 0
+    """Whether just the ranks' blocks of the bucket travel."""
+
+    @property
+    def subject(self) -> tuple[int, ...]:
+        """Equal for requests that one collective meets."""
+        return self.kind, self.model, self.bucket, self.is_block
 
     def key(self) -> tuple[int, ...]:
         """Sorts by urgency: whoever is furthest behind goes first, so that ranks fall into step again."""

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from zfx import torch_private
 from zfx.errors import OptionError
+from zfx.ir.attention import ATTEND_BACKWARD
 
 aten = torch.ops.aten
 ATTENTION_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
@@ -92,13 +93,13 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
     return bmm(left.flatten(0, -3), right.flatten(0, -3)).unflatten(0, left.shape[:-2])
 
 
-def attention_backward(incoming: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+def attention_backward(incoming: Tensor, *args: Any, op: Any = ATTENTION_BACKWARD, **kwargs: Any) -> tuple[Tensor, ...]:
     """Its kernel is made of the slowest kinds of matmul. Forward's is fast enough as it is."""
 
     def widen(value: Any) -> Any:
         return value.float() if isinstance(value, Tensor) and value.dtype is incoming.dtype else value
 
-    gradients = ATTENTION_BACKWARD(widen(incoming), *map(widen, args), **{k: widen(v) for k, v in kwargs.items()})
+    gradients = op(widen(incoming), *map(widen, args), **{k: widen(v) for k, v in kwargs.items()})
     return tuple(gradient.to(incoming.dtype) for gradient in gradients)
 
 
@@ -109,6 +110,7 @@ WIDENED: dict[Any, Callable[..., Any]] = {
     aten.bmm.default: bmm,
     aten.matmul.default: matmul,
     ATTENTION_BACKWARD: attention_backward,
+    ATTEND_BACKWARD: functools.partial(attention_backward, op=ATTEND_BACKWARD),
 }
 """What stands in for an op, and for its variant with `out`."""
 

@@ -17,6 +17,7 @@ from zfx.ir.setting import Accumulation, Setting
 from zfx.ir.skeleton import empty_graph, skeleton
 from zfx.ir.values import Phase, Role, Tier
 from zfx.lowering.schedule import schedule
+from zfx.passes.parallel.blocks import hold_blocks, whole_buffers
 from zfx.passes.zero.no_sync import holds_local_sums
 from zfx.pipeline import OPTIONAL, built_in_passes, rewrite
 from zfx.runtime.comm.requests import Kind, Request, slots_digest
@@ -110,20 +111,25 @@ class BucketPrograms:
         store.sync.servers[store.id] = self
 
     def use(self, setting: Setting) -> None:
-        self._setting = setting.but(optimizer_state=())
-        self._steps: dict[tuple[Accumulation, bool], dict[tuple[Phase, int | None], list[Node]]] = {}
-        self._programs: dict[tuple[Phase, int | None, Accumulation, bool], BucketProgram] = {}
+        self._setting = setting.but(optimizer_state=(), strategy=replace(setting.strategy, splits=False))
+        self._steps: dict[tuple[Accumulation, bool, bool], dict[tuple[Phase, int | None], list[Node]]] = {}
+        self._programs: dict[tuple[Phase, int | None, Accumulation, bool, bool], BucketProgram] = {}
 
     # Compiling.
 
     def _program(
-        self, phase: Phase, bucket: int | None, way: Accumulation = Accumulation.SYNCED, exact: bool = False
+        self,
+        phase: Phase,
+        bucket: int | None,
+        way: Accumulation = Accumulation.SYNCED,
+        exact: bool = False,
+        is_block: bool = False,
     ) -> BucketProgram:
-        if (key := (phase, bucket, way, exact)) not in self._programs:
+        if (key := (phase, bucket, way, exact, is_block)) not in self._programs:
             graph, end = empty_graph()
             Cursor(end, Phase.FORWARD).add(ops.results, [], [])
             cursor, copies = Cursor(end, phase), dict[Node, Any]()
-            for node in self._nodes(way, exact).get((phase, bucket), ()):
+            for node in self._nodes(way, exact, is_block).get((phase, bucket), ()):
                 if node.target is ops.update:
                     copies[node] = copies[operands(node)[0]]
                 elif _belongs(node) and (bucket is None or all(source in copies for source in node.all_input_nodes)):
@@ -133,16 +139,19 @@ class BucketPrograms:
             self._programs[key] = BucketProgram(graph, phase, self.store)
         return self._programs[key]
 
-    def _nodes(self, way: Accumulation, exact: bool) -> dict[tuple[Phase, int | None], list[Node]]:
-        if (way, exact) not in self._steps:
+    def _nodes(self, way: Accumulation, exact: bool, is_block: bool) -> dict[tuple[Phase, int | None], list[Node]]:
+        if (way, exact, is_block) not in self._steps:
             options = replace(self._setting.options, quantize_traffic=False) if exact else self._setting.options
             setting, nodes = self._setting.but(accumulation=way, options=options), dict[Any, list[Node]]()
             passes = {name: each for name, each in built_in_passes(setting).items() if name not in OPTIONAL}
-            for node in rewrite(skeleton(setting.layout), setting, passes).nodes:
+            graph = rewrite(skeleton(setting.layout), setting, passes)
+            for origin, buffers in whole_buffers(graph, setting).items() if is_block else ():
+                hold_blocks(buffers, setting.layout.buckets[operands(origin)[0]], setting)
+            for node in graph.nodes:
                 if node.op == "call_function":
                     nodes.setdefault((phase_of(node), bucket_of(_subject(node))), []).append(node)
-            self._steps[way, exact] = nodes
-        return self._steps[way, exact]
+            self._steps[way, exact, is_block] = nodes
+        return self._steps[way, exact, is_block]
 
     def _complete_refresh(self, cursor: Cursor, bucket: int) -> None:
         """A frozen bucket has no update from which to take its gather."""
@@ -258,6 +267,9 @@ class BucketPrograms:
             self.measure({})
         elif request.kind is Kind.REFRESH:
             self._serve_refresh(bucket)
+        elif request.is_block and not request.kind.reduces:
+            program = self._program(Phase.FORWARD, bucket, is_block=True)
+            self._keep(program.launch(program.prepare()))
         elif not request.kind.reduces:
             self._keep(self.gather(bucket, None, exact=request.kind is Kind.GATHER_EXACTLY))
         else:
@@ -265,7 +277,11 @@ class BucketPrograms:
             gradient.open(set(), is_counted=True)
             if request.kind is Kind.REDUCE_HELD:
                 self.store.sync.bring(request, gradient.used)
-            program, launch = self._pack(bucket, {}, ACCUMULATIONS[request.kind])
+            program = self._program(
+                Phase.BACKWARD, bucket, ACCUMULATIONS[request.kind], is_block=bool(request.is_block)
+            )
+            launch = program.prepare()
+            launch.whole.zero_()
             self._keep(program.launch(launch))
 
     def settle(self, brought: Iterable[tuple[int, set[int]]]) -> None:

@@ -28,6 +28,7 @@ from zfx.engine.refresh import Refresher
 from zfx.engine.replanning import Budget
 from zfx.engine.scaling import Border, Interior
 from zfx.engine.structure import Structure
+from zfx.engine.teamwork import Team
 from zfx.engine.ties import Ties, find_ties
 from zfx.engine.whole_gradients import WholeGradients
 from zfx.errors import OptionError
@@ -81,6 +82,7 @@ class Engine:
         self.outside, self.ties = Outside(self), Ties(self, tied)
         self.backward = Backward(self)
         self.budget = Budget(self)
+        self.team = Team(self.store, self.layout.mesh) if self.layout.inner else None
         self.check: Check | None = None
         self.meter = Meter(self.device)
         self.call_scope: CallScope | None = None
@@ -93,6 +95,7 @@ class Engine:
         self.follow_requires_grad()
         self.interception = Interception(model, self)
         self.interception.owner = self
+        self.interception.ledger.saves_memory |= self.team is not None  # Nor may its ranks go by their own clocks.
         self._structure, self._interior = Structure(model), Interior()
         for master in self.masters.values():
             master.zfx_engine = self
@@ -148,12 +151,14 @@ class Engine:
         """Runs a call from outside the model: `run(call_scope, args, kwargs)`."""
         self.backward.end_failed_pass()
         self.store.check_health()
-        with Span(self.world.sync, End.FORWARD, "forward", collective=self.shards_weights):
+        with Span(self.world.sync, End.FORWARD, "forward", collective=self.shards_weights or self.team is not None):
             return self._run_call(run, args, kwargs, traces)
 
     def _run_call(self, run: Callable[..., Any], args: tuple, kwargs: dict[str, Any], traces: bool) -> Any:
         self._structure.refuse_new_parameters()
         self.settle(may_be_alone=not (traces and torch.is_grad_enabled()))
+        if self.team is not None and traces:
+            self.team.begin_call(args, kwargs)
         self.meter.count(args, kwargs)
         call_scope = CallScope(self, traces)
         call_scope.record.accumulating = any(gradient.used for gradient in self.store.gradients())
@@ -176,6 +181,8 @@ class Engine:
         keeps_training_step = self.last_call and self.last_call.with_gradients and not call_scope.record.with_gradients
         if traces and not keeps_training_step and not torch_private.in_backward():
             self.last_call = call_scope.record
+        if self.team is not None and traces and call_scope.record.with_gradients:
+            self.team.end_training_call(list(call_scope.record.opaque.values()))
         result = border.leave(result, call) if border else result
         write_back(copies)
         return result
@@ -257,12 +264,19 @@ class Engine:
 
     def compiled(self, trace: Trace, sizes: dict[str, int], inside: Entry | None) -> Compiled:
         """`inside` is the region's module, if eager code calls it."""
+        compiled = self._compile(trace, sizes, inside, splits=True)
+        if self.team is None or self.team.can_split(trace.module, compiled.forward.graph, sizes):
+            return compiled
+        return self._compile(trace, sizes, inside, splits=False)
+
+    def _compile(self, trace: Trace, sizes: dict[str, int], inside: Entry | None, splits: bool) -> Compiled:
         owned = self._owned_buckets(inside)
         if trace not in self._compiled:
             cached = {item.trace for cache in self._caches.values() for item in cache.cached}
             self._compiled = {kept: programs for kept, programs in self._compiled.items() if kept in cached}
         programs = self._compiled.setdefault(trace, {})
         strategy = self.budget.strategy_for(trace, sizes)
+        strategy = strategy if splits else replace(strategy, splits=False)
         if (owned, strategy) not in programs:
             setting = self.setting.but(owned=owned, strategy=strategy)
             programs[owned, strategy] = Compiled(trace, setting, self.store, self.interception.ledger)
@@ -274,7 +288,11 @@ class Engine:
         """A hook needs a parameter's whole gradient in Python, so no graph owns its bucket."""
         buckets = self._buckets_within(inside.name) if inside else None
         if buckets is not None and len(buckets) < FEWEST_OWNED_BUCKETS:
-            return frozenset()
+            buckets = frozenset(
+                index for index in buckets if self.layout.buckets[index].axis
+            )  # Eager code has no blocks.
+            if not buckets:
+                return buckets
         hooked = {self.layout.places[name][0].index for name, master in self.masters.items() if master.gradient_hooks}
         if not hooked:
             return buckets

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 from zfx.ir.layout import Bucket
-from zfx.ir.mesh import REPLICATE, SHARD, Axes, Mesh
-from zfx.options import MESH_AXES
+from zfx.ir.mesh import Axes, Mesh
 
 SMALLEST_KEPT_GRADIENT = 2 << 20  # bytes. On the CPU, larger ones are kept between steps to save their page faults.
 SMALLEST_UNPACKED = 1 << 19  # elements. Below this, a message for each parameter costs more than a copy.
@@ -35,12 +34,16 @@ class CostModel:
 
     def bandwidth_along(self, mesh: Mesh, axes: Axes) -> float:
         """Of a rank, while every group along these axes communicates."""
-        ranks, node = mesh.size(*MESH_AXES), self.ranks_per_node
+        ranks, node = mesh.size(*mesh.axes), self.ranks_per_node
         if ranks <= node or mesh.size(*axes) == ranks:
             return self.link_bandwidth
-        if REPLICATE in axes:  # A node's ranks belong to several rings, which share its network.
-            return min(self.node_bandwidth, self.network_bandwidth / min(mesh.size(SHARD), node))
-        return self.link_bandwidth if node % mesh.size(SHARD) else self.node_bandwidth
+        stride = mesh.stride(axes[-1])
+        if not node % (stride * mesh.size(*axes)):
+            return self.node_bandwidth
+        if stride == 1:
+            return self.link_bandwidth
+        # A node's ranks belong to several rings, which share its network.
+        return min(self.node_bandwidth, self.network_bandwidth / min(stride, node))
 
 
 def is_rank_major(bucket: Bucket) -> bool:

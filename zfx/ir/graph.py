@@ -11,10 +11,14 @@ from torch.fx import Graph, Node
 
 from zfx import torch_private
 from zfx.ir import ops
-from zfx.ir.mesh import SHARD, Axes
+from zfx.ir.mesh import COORDINATES, SHARD, Axes
 from zfx.ir.values import Info, Phase, Result, Value
 
 SIZE_NAMESPACE = {"math": math, "torch": torch}
+SURPLUS = "surplus"
+"""In a type, how many more rows a rank's experts get than it sends. Only the tensors tell, so no node may use it."""
+TYPICAL = dict.fromkeys((*COORDINATES.values(), SURPLUS), 0)
+"""Shapes in types are those of the first rank, which has the longest parts, with evenly used experts."""
 
 
 def info(node: Node) -> Info:
@@ -66,6 +70,11 @@ def bucket_of(node: Node) -> int | None:
 
 def is_tensor_collective(node: Node) -> bool:
     return node.target in ops.COLLECTIVES and bucket_of(node) is None
+
+
+def is_inner_exchange(node: Node) -> bool:
+    """Whether it is a collective among ranks that share the work of a step."""
+    return is_tensor_collective(node) and info(node).axes[0] in COORDINATES
 
 
 def is_tensor_flight(node: Node) -> bool:
@@ -160,12 +169,14 @@ def copy_graph(graph: Graph) -> Graph:
 def with_sizes(graph: Graph, symbols: Mapping[str, int]) -> Graph:
     """A copy whose types have the shapes of one call."""
 
+    names = SIZE_NAMESPACE | TYPICAL | dict(symbols)
+
     def resize(result: Result) -> Result:
         if isinstance(result, tuple):
             return tuple(map(resize, result))
         if result is None or result.symbolic_shape is None or not symbols:
             return result
-        return result.but(shape=tuple(eval(size, SIZE_NAMESPACE | dict(symbols)) for size in result.symbolic_shape))
+        return result.but(shape=tuple(eval(size, names) for size in result.symbolic_shape))
 
     graph = copy_graph(graph)
     for node in graph.nodes:

@@ -2,9 +2,11 @@
 
 A bucket's *shard* holds one rank's part of each of its parameters, one slot after another. Its *whole* buffer is
 `ways` times as long and holds each parameter in one piece, at about `ways` times its shard offset, so a weight is a
-plain view of it. The layout follows from the model and the options alone, never from a trace.
+plain view of it. Where a mesh axis splits the parameters, a *block* buffer holds just this rank's block of each.
+The layout follows from the model and the options alone, never from a trace.
 """
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -16,7 +18,8 @@ import torch
 
 from zfx.errors import OptionError
 from zfx.ir.mesh import REPLICATE, SHARD, Mesh
-from zfx.options import Options
+from zfx.ir.splits import WeightSplit, weight_splits
+from zfx.options import MeshShape, Options
 from zfx.quantized.detection import quantized_weights
 from zfx.quantized.format import WORD
 
@@ -35,6 +38,7 @@ class Parameter:
     dtype: torch.dtype
     """The working dtype."""
     trainable: bool
+    split: WeightSplit | None = None
 
     @property
     def numel(self) -> int:
@@ -51,6 +55,8 @@ class Slot:
     ways: int
     flat: bool = False
     """Whether it is flattened first, so that each element counts as a row."""
+    split_dim: int = 0
+    """Along which its bucket's axis, if there is one, cuts it into blocks."""
 
     @staticmethod
     def even(name: str, shape: tuple[int, ...], ways: int) -> "Slot":
@@ -112,6 +118,21 @@ class Bucket:
     trainable: bool
     persistent: bool
     """Its parameters are below the persistence threshold."""
+    axis: str | None = None
+    """Each rank along it computes with one block of each parameter."""
+    blocks: int = 1
+
+    def block_shape(self, slot: Slot) -> tuple[int, ...]:
+        return tuple(size // self.blocks if dim == slot.split_dim else size for dim, size in enumerate(slot.shape))
+
+    @cached_property
+    def block_offsets(self) -> tuple[int, ...]:
+        """Where each slot starts in a block buffer, and then its end."""
+        return tuple(itertools.accumulate((_aligned(slot.numel // self.blocks) for slot in self.slots), initial=0))
+
+    def block_view(self, buffer: torch.Tensor, index: int) -> torch.Tensor:
+        slot, start = self.slots[index], self.block_offsets[index]
+        return buffer[start : start + slot.numel // self.blocks].view(self.block_shape(slot))
 
     @property
     def whole_numel(self) -> int:
@@ -138,12 +159,13 @@ class Layout:
     buckets: tuple[Bucket, ...]
     world_size: int
     ways: int
-    """Into how many parts state is split: the size of the shard axis, or 1 at stage 0."""
+    """Into how many parts state is split: the ranks of a replica, or 1 at stage 0."""
     replicas: int = 1
+    inner: MeshShape = ()
 
     @cached_property
     def mesh(self) -> Mesh:
-        return Mesh(((REPLICATE, self.replicas), (SHARD, self.world_size // self.replicas)))
+        return Mesh(((REPLICATE, self.replicas), (SHARD, self.world_size // self.replicas)), self.inner)
 
     @cached_property
     def places(self) -> dict[str, tuple[Bucket, Slot]]:
@@ -157,6 +179,7 @@ class Layout:
 def describe_parameters(model: torch.nn.Module, options: Options) -> list[Parameter]:
     parameters = []
     formats = {found.name: found.format for found in quantized_weights(model)}
+    splits = weight_splits(model, options, formats)
     for name, tensor in model.named_parameters():
         if name in formats:
             parameters.append(Parameter(name, (formats[name].words,), WORD, False))
@@ -166,19 +189,20 @@ def describe_parameters(model: torch.nn.Module, options: Options) -> list[Parame
         if tensor.layout is not torch.strided or (tensor.is_complex() and tensor.requires_grad):
             raise OptionError(f"{name} is sparse or complex: store it as a dense real tensor (torch.view_as_real).")
         dtype = options.working_dtype(tensor.dtype)
-        parameters.append(Parameter(name, tuple(tensor.shape), dtype, tensor.requires_grad))
+        parameters.append(Parameter(name, tuple(tensor.shape), dtype, tensor.requires_grad, splits.get(name)))
     return parameters
 
 
 def plan_layout(parameters: Sequence[Parameter], options: Options, world_size: int) -> Layout:
     """Groups neighbouring parameters of one kind, cutting between modules wherever sizes allow."""
-    mesh = Mesh.of(options.mesh, world_size)
+    mesh = Mesh.of(options.mesh, world_size, options.expert_parallel)
     ways = 1 if options.stage == 0 else mesh.size(SHARD)
     shards_weights = options.stage in (3, "auto")
-    kinds: dict[tuple[torch.dtype, bool, bool], list[Parameter]] = defaultdict(list)
+    kinds: dict[tuple[torch.dtype, bool, bool, str | None], list[Parameter]] = defaultdict(list)
     for parameter in parameters:
-        persistent = shards_weights and parameter.numel < options.persistence_threshold
-        kinds[parameter.dtype, parameter.trainable, persistent].append(parameter)
+        axis = parameter.split.axis if parameter.split else None
+        persistent = shards_weights and not axis and parameter.numel < options.persistence_threshold
+        kinds[parameter.dtype, parameter.trainable, persistent, axis].append(parameter)
 
     total = sum(parameter.numel for parameter in parameters)
     # Small buckets cost latency, and with sharded weights large ones cost memory.
@@ -194,8 +218,8 @@ def plan_layout(parameters: Sequence[Parameter], options: Options, world_size: i
     buckets = []
     for index, (group, kind) in enumerate(groups):
         slots, shard_numel = _place(group, ways)
-        buckets.append(Bucket(index, slots, shard_numel, ways, *kind))
-    return Layout(tuple(buckets), world_size, ways, mesh.size(REPLICATE))
+        buckets.append(Bucket(index, slots, shard_numel, ways, *kind, mesh.size(kind[-1] or "")))
+    return Layout(tuple(buckets), world_size, ways, mesh.size(REPLICATE), mesh.inner)
 
 
 def _place(parameters: Sequence[Parameter], ways: int) -> tuple[tuple[Slot, ...], int]:
@@ -207,7 +231,8 @@ def _place(parameters: Sequence[Parameter], ways: int) -> tuple[tuple[Slot, ...]
 
     slots, end = [], 0
     for parameter in parameters:
-        slot = replace(Slot.even(parameter.name, parameter.shape, ways), offset=padded(end, parameter.numel))
+        slot, dim = Slot.even(parameter.name, parameter.shape, ways), parameter.split.dim if parameter.split else 0
+        slot = replace(slot, offset=padded(end, parameter.numel), split_dim=dim)
         slots.append(slot)
         end = max(slot.offset + slot.chunk, -(-(slot.whole_offset + slot.numel) // ways))
     return tuple(slots), padded(max(end, 1), _size(parameters))

@@ -160,8 +160,12 @@ def all_reduce(partial: Any, target: Any, scale: float = 1.0) -> Any:
 
 
 @op(Kind.COLLECTIVE, Cost.LINK, stream=REDUCE)
-def all_to_all(tensor: Any) -> Any:
-    """Splits a tensor into equal parts, sends part i to rank i, and joins what arrives."""
+def all_to_all(tensor: Any, sent: Any = None, received: Any = None) -> Any:
+    """Splits a tensor into parts, sends part i to rank i, and joins what arrives.
+
+    The parts are equal, unless tensors on the host give the rows of each. Those end with one more number: the rows at
+    the end of `tensor` that stay behind, and the rows of zeros that follow what arrives.
+    """
 
 
 @op(Kind.COLLECTIVE, Cost.LINK, stream=REDUCE)
@@ -182,6 +186,24 @@ def offload(source: Any, target: Any) -> Any:
 @op(Kind.NAME, gives="in_flight")
 def wait(in_flight: Any) -> Any:
     """Completes a collective or a transfer, and gives its target."""
+
+
+# What the passes that split a step ask of the ranks along a mesh axis. The pass `exchange` makes collectives of them.
+
+
+@op(removable=True)
+def joined(part: Any, dim: int, axis: str) -> Any:
+    """The whole tensor, from each rank's part along `dim`."""
+
+
+@op(removable=True)
+def summed(partial: Any, dim: int | None, axis: str) -> Any:
+    """The sum of the ranks' terms, or with a `dim` this rank's part of it."""
+
+
+@op(removable=True)
+def routed(rows: Any, sent: Any, received: Any) -> Any:
+    """An `all_to_all` along the expert axis."""
 
 
 # The update.

@@ -28,6 +28,8 @@ class Property(Flag):
     OFFLOADED = auto()
     QUANTIZED = auto()
     """Buckets travel as the options ask."""
+    SPLIT = auto()
+    """Ranks along an inner axis share the work, so the graph is right only once their gradients are averaged."""
 
 
 @dataclass(frozen=True)

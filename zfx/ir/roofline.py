@@ -78,6 +78,11 @@ def flops_of(node: Node) -> int:
     target, args = _op_and_arguments(node)
     if target in LEFT_FACTOR:
         return 2 * value_of(node).numel * value_of(args[LEFT_FACTOR[target]]).shape[-1]
+    if target is aten._grouped_mm.default:
+        left, right = (value_of(arg) for arg in args[:2])
+        return 2 * (
+            left.numel * right.shape[-1] if len(left.shape) <= len(right.shape) else right.numel * left.shape[-2]
+        )
     if target is aten.convolution.default:
         return _convolution_flops(value_of(args[0]) if args[6] else value_of(node), value_of(args[1]))
     if target is aten.convolution_backward.default:

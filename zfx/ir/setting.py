@@ -58,6 +58,8 @@ class Strategy:
     """Tokens in a tile. If it is set, whatever can be tiled or offloaded is, however small."""
     sizes: tuple[tuple[str, int], ...] = ()
     """The symbols' values by which passes judge what pays, where calls have outgrown the one that was traced."""
+    splits: bool = True
+    """Whether the ranks along the inner axes share the work. Otherwise each does all of it, on whole weights."""
 
     @classmethod
     def as_asked(cls, options: Options, layout: Layout) -> "Strategy":
@@ -115,7 +117,20 @@ class Setting:
         return self.owned is None or bucket.index in self.owned
 
     def shards_weights(self, bucket: int) -> bool:
-        return self.strategy.stage == 3 and bucket not in self.strategy.resident
+        return self._is_split(bucket) or (self.strategy.stage == 3 and bucket not in self.strategy.resident)
+
+    def shards_gradients(self, bucket: int) -> bool:
+        """Offloaded gradients stream to the host shard by shard, so stage 1 doesn't keep those whole either."""
+        return self.strategy.stage >= 2 or bucket in self.strategy.offloaded_optimizer or self._is_split(bucket)
+
+    def _is_split(self, bucket: int) -> bool:
+        """A rank computes with just a block of such a bucket, so from stage 1 on it holds nothing of it whole."""
+        return self.strategy.stage > 0 and self.layout.buckets[bucket].axis is not None
+
+    @property
+    def gathers_weights(self) -> bool:
+        """Whether forward and backward may have to."""
+        return self.strategy.stage == 3 or any(map(self._is_split, range(len(self.layout.buckets))))
 
     def gathers_master(self, bucket: int) -> bool:
         """Whether no 16-bit shard is kept beside the master. It pays only where it saves a transfer between tiers."""

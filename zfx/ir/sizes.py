@@ -1,7 +1,9 @@
 """Arithmetic on the dimensions of values, which may be expressions of a trace's symbols."""
 
+import ast
 import functools
 import math
+import operator
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -12,7 +14,7 @@ import sympy
 from zfx.ir.values import Value
 
 NAME = re.compile(r"(?<![\w.])[A-Za-z_]\w*(?![\w.(])")
-POLYNOMIAL = re.compile(r"(?!.*\w\()[\w\s+*()-]+")
+ARITHMETIC: dict[type, Any] = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul}
 
 
 @dataclass(frozen=True)
@@ -73,12 +75,23 @@ def _normal(expression: Any) -> Any:
 
 @functools.cache
 def _parse(text: str) -> Any:
-    """What is no polynomial counts as one symbol."""
-    if text.isdigit():
-        return int(text)
-    if not POLYNOMIAL.fullmatch(text):
-        return sympy.Symbol(f"({text})")
-    return _normal(eval(text, {name: sympy.Symbol(name) for name in NAME.findall(text)}))
+    return int(text) if text.isdigit() else _normal(_polynomial(ast.parse(text, mode="eval").body))
+
+
+def _polynomial(tree: ast.expr) -> Any:
+    """A term that is no polynomial counts as one symbol."""
+    match tree:
+        case ast.Constant(value=int(number)):
+            return sympy.Integer(number)
+        case ast.Name(id=name):
+            return sympy.Symbol(name)
+        case ast.UnaryOp(op=ast.USub(), operand=operand):
+            return -_polynomial(operand)
+        case ast.BinOp(left=left, op=ast.Pow(), right=ast.Constant(value=int(power))):
+            return _polynomial(left) ** power
+        case ast.BinOp(left=left, op=op, right=right) if type(op) in ARITHMETIC:
+            return ARITHMETIC[type(op)](_polynomial(left), _polynomial(right))
+    return sympy.Symbol(f"({ast.unparse(tree)})")
 
 
 @functools.cache

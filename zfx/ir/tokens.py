@@ -18,6 +18,8 @@ from zfx.ir.graph import info, operands, value_of
 from zfx.ir.sizes import ONE, Size, product, sizes_of
 from zfx.ir.values import Value
 
+NAMED = (ops.zeros, ops.loop, ops.joined, ops.summed, operator.getitem)
+
 
 @dataclass(frozen=True)
 class Axis:
@@ -56,11 +58,11 @@ class Split(NamedTuple):
     """One for each tensor that it gives. None stands for one that can't be put together from its parts."""
 
 
-def follow(node: Node, axis: Axis, through: Node | None = None, item: int = 0) -> Split | None:
+def follow(node: Node, axis: Axis, through: Node | None = None, item: int = 0, rules: Any = None) -> Split | None:
     """`axis` is that of the operand `through`, or else of the node's result. None says that the node mixes."""
     if name_of(node) in RESHAPES:
         return _through_reshape(node, axis, through)
-    rule = RULES.get(name_of(node)) or (_elementwise if is_pointwise(node) else None)
+    rule = (rules or RULES).get(name_of(node)) or (_elementwise if is_pointwise(node) else None)
     if rule is None or draws_random_numbers(node.target, node.args, node.kwargs):
         return None
     labels = rule(node)
@@ -72,7 +74,7 @@ def name_of(node: Node) -> str:
     target: Any = node.target
     if getattr(target, "namespace", None) in ("aten", "zfx"):
         return target.overloadpacket.__name__.removesuffix("_")
-    return target.__name__ if target in (ops.zeros, operator.getitem) else ""
+    return target.__name__ if target in NAMED else ""
 
 
 def arguments_of(node: Node) -> dict[str, Any]:

@@ -13,6 +13,8 @@ def is_to_be_quantized(collective: Node, setting: Setting) -> bool:
     index, options = bucket_of(collective), setting.options
     if index is None or setting.layout.buckets[index].dtype not in QUANTIZABLE:
         return False
+    if setting.layout.buckets[index].axis:  # Blocks travel exactly, and so must the whole.
+        return False
     if setting.layout.mesh.size(*info(collective).axes) == 1:
         return False
     if collective.target is ops.all_gather:

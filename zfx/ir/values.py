@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from zfx.ir.mesh import SHARD, Axes
+from zfx.ir.mesh import COORDINATES, SHARD, Axes
 
 Span = tuple[int, int]
 
@@ -61,6 +61,8 @@ class StreamName(StrEnum):
     COMPUTE = "compute"
     GATHER = "gather"
     REDUCE = "reduce"
+    EXCHANGE = "exchange"
+    """For activations along the inner axes. Compute waits for them, so they mustn't queue behind reductions."""
     TO_DEVICE = "to_device"
     TO_HOST = "to_host"
     HOST = "host"
@@ -108,6 +110,11 @@ class Value:
     def form(self) -> Form:
         """Its placement on the shard axis."""
         return self.placements.on(SHARD)
+
+    @property
+    def is_block(self) -> bool:
+        """Whether it is a flat buffer with this rank's block of each parameter, in the place of the whole."""
+        return self.bucket is not None and not COORDINATES.keys().isdisjoint(self.placements.sharded)
 
     @property
     def numel(self) -> int:

@@ -24,6 +24,7 @@ from zfx.ir.graph import (
     phase_of,
     value_of,
 )
+from zfx.ir.mesh import EXPERT
 from zfx.ir.op_table import SPECS, Kind
 from zfx.ir.roofline import flops_of
 from zfx.ir.values import Phase, Value
@@ -225,7 +226,7 @@ class _Writer:
             return False
         value = value_of(node)
         keeps_its_strides = len(value.shape) <= 3 and self.aliases.is_stable(node)
-        return keeps_its_strides and value.nbytes >= self.host.large_bytes
+        return keeps_its_strides and EXPERT not in value.placements.sharded and value.nbytes >= self.host.large_bytes
 
     def _into_huge_pages(self, node: Node) -> str:
         value = value_of(node)

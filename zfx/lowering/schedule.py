@@ -20,7 +20,15 @@ from torch.fx import Graph, Node
 from zfx import torch_private
 from zfx.ir import ops
 from zfx.ir.effects import Access, Aliases, buffer_accesses, is_view
-from zfx.ir.graph import bucket_of, is_tensor_collective, is_tensor_flight, operands, phase_of, value_of
+from zfx.ir.graph import (
+    bucket_of,
+    is_inner_exchange,
+    is_tensor_collective,
+    is_tensor_flight,
+    operands,
+    phase_of,
+    value_of,
+)
 from zfx.ir.op_table import SPECS, Kind
 from zfx.ir.values import Form, Phase, Role, StreamName, Tier
 
@@ -87,7 +95,7 @@ def stream_of(node: Node) -> StreamName:
         stream = TRANSFER_STREAMS[value_of(node.args[0]).tier, value_of(node).tier]
         return StreamName.UPDATE_READ if (stream, phase_of(node)) == (StreamName.READ, Phase.UPDATE) else stream
     if is_tensor_collective(node):  # Ranks issue them in one order, which one stream keeps.
-        return StreamName.REDUCE
+        return StreamName.EXCHANGE if is_inner_exchange(node) else StreamName.REDUCE
     on_host = bucket_of(node) is not None and value_of(node).tier is not Tier.DEVICE
     return spec.stream or (StreamName.HOST if on_host else StreamName.COMPUTE)
 

@@ -15,15 +15,15 @@ ERROR = 0.5 / STEPS
 
 def takes_weights(setting: Setting, bucket: Bucket) -> bool:
     is_asked = setting.options.quantize_traffic in (True, "weights")
-    return is_asked and _is_narrow_float(bucket) and setting.shards_weights(bucket.index) and bucket.ways > 1
+    return is_asked and _can_take(bucket) and setting.shards_weights(bucket.index) and bucket.ways > 1
 
 
 def takes_gradients(setting: Setting, bucket: Bucket) -> bool:
-    return setting.options.quantize_traffic in (True, "gradients") and _is_narrow_float(bucket)
+    return setting.options.quantize_traffic in (True, "gradients") and _can_take(bucket)
 
 
-def _is_narrow_float(bucket: Bucket) -> bool:
-    return bucket.dtype.is_floating_point and bucket.dtype.itemsize in (2, 4)
+def _can_take(bucket: Bucket) -> bool:
+    return not bucket.axis and bucket.dtype.is_floating_point and bucket.dtype.itemsize in (2, 4)
 
 
 def message_bytes(bucket: Bucket, pieces: int) -> int:

@@ -82,11 +82,16 @@ class Case:
         setting = Setting(options, layout, strategy, moments=OPTIMIZERS[self.optimizer].moments)
         return setting.but(accumulation=Accumulation.FINAL) if self.no_sync else setting
 
+    def batch_of(self, rank: int) -> int:
+        """Ranks that differ only on the context or the tensor axis share one."""
+        mesh = dict(self.options.get("mesh") or {})
+        return rank // (mesh.get("context", 1) * mesh.get("tensor", 1))
+
     def rows(self, rank: int) -> int:
-        return 2 if self.batches == "same" or rank % 2 == 0 else 3
+        return 2 if self.batches == "same" or self.batch_of(rank) % 2 == 0 else 3
 
     def seed(self, step: int, micro_batch: int, rank: int) -> int:
-        return (step * self.micro_batches + micro_batch) * self.ranks + rank
+        return (step * self.micro_batches + micro_batch) * self.ranks + self.batch_of(rank)
 
     def batch(self, seed: int, rank: int) -> tuple[tuple, dict[str, Any]]:
         make: Any = self.inputs or self.model.inputs

@@ -44,18 +44,20 @@ class Cluster:
         self._in_lockstep([rank.settle() for rank in self.ranks])
 
     def _rank_step(self, rank: Rank, step: int, trained: Collection[str], observed: Observed) -> Blocked:
-        traces = self.subject.traces
-        trace = traces[rank.index % len(traces)]
+        traces, batch = self.subject.traces, self.case.batch_of(rank.index)
+        trace = traces[batch % len(traces)]
         rank.begin_step()
         for micro_batch in range(self.case.micro_batches):
             is_local = self.case.no_sync and micro_batch + 1 < self.case.micro_batches
-            which = rank.index % len(traces) + is_local * len(traces)
+            which = batch % len(traces) + is_local * len(traces)
             phases, placeholders = self.phases[which], self.graphs[which].find_nodes(op="placeholder")
             seed = self.case.seed(step, micro_batch, rank.index)
             arguments = self.subject.arguments(seed, rank.index)
             sizes = trace.sizes_for(arguments).values()
             held = [tensor.clone() for tensor in trace.held]
-            rank.values = dict(zip(placeholders, (*arguments.tensors, *sizes, *held), strict=True))
+            values = [*arguments.tensors, *sizes, *held]
+            values += [rank.coordinates[node.name.removesuffix("_rank")] for node in placeholders[len(values) :]]
+            rank.values = dict(zip(placeholders, values, strict=True))
             torch.default_generator.manual_seed(seed)
             yield from rank.run(phases[Phase.FORWARD])
             yield from rank.settle()

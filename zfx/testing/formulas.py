@@ -23,7 +23,7 @@ def state_bytes(setting: Setting, read: Collection[int]) -> Counter[Tier]:
         elif not has_master or {weight_tier, optimizer_tier} != {Tier.DEVICE}:
             held[weight_tier] += shard * bucket.dtype.itemsize
         if bucket.trainable:
-            gradients = shard if strategy.stage >= 2 or optimizer_tier is not Tier.DEVICE else whole
+            gradients = shard if strategy.stage >= 2 or bucket.axis or optimizer_tier is not Tier.DEVICE else whole
             held[optimizer_tier] += gradients * options.gradient_dtype(bucket.master_dtype).itemsize
             held[optimizer_tier] += shard * (has_master + len(setting.optimizer_state)) * bucket.master_dtype.itemsize
     return held

@@ -41,6 +41,18 @@ def elements_of(bucket: Bucket, part: int | None, span: Span | None = None) -> E
     return Elements(*(table if span is None else table[:, (span[0] <= table[1]) & (table[1] < span[1])]))
 
 
+@functools.lru_cache(maxsize=4096)
+def elements_in_block(bucket: Bucket, block: int) -> Elements:
+    """`in_shard` has their places in a block buffer."""
+    columns = []
+    for number, slot in enumerate(bucket.slots):
+        numbered = torch.arange(math.prod(slot.shape)).view(slot.shape).chunk(bucket.blocks, slot.split_dim)[block]
+        count, in_whole = numbered.numel(), _start_in_whole(bucket, slot) + numbered.flatten()
+        places = bucket.block_offsets[number] + torch.arange(count)
+        columns.append(torch.stack([in_whole, places, torch.full((count,), number)]))
+    return Elements(*torch.cat(columns, dim=1))
+
+
 def poison_for(dtype: torch.dtype) -> float:
     return math.nan if dtype.is_floating_point or dtype.is_complex else 1
 
@@ -48,13 +60,17 @@ def poison_for(dtype: torch.dtype) -> float:
 class Block:
     """The memory behind a `state` or an `allocate`. It starts as NaN."""
 
-    def __init__(self, value: Value, bucket: Bucket, part: int, is_state: bool) -> None:
+    def __init__(self, value: Value, bucket: Bucket, part: int, is_state: bool, block: int = 0) -> None:
+        self.block = block
         self.value, self.bucket, self.part, self.is_state = value, bucket, part, is_state
         self.tensor = torch.full(value.shape, poison_for(value.dtype), dtype=value.dtype)
         self.discarded = False
 
     def region(self, span: Span | None) -> "Region":
         """None stands for all that the block holds."""
+        if self.value.is_block:
+            elements = elements_in_block(self.bucket, self.block)
+            return Region(self, None, elements, elements.in_shard)
         span = span or self.value.span
         elements = elements_of(self.bucket, None if span is None else self.part, span)
         index = elements.in_whole if self.value.span is None else elements.in_shard - self.value.span[0]

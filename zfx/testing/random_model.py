@@ -1,7 +1,7 @@
 """Small models made of the layers that sharding tends to get wrong."""
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.utils.checkpoint
@@ -42,6 +42,42 @@ class Stacked(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return x + ((x @ self.up).tanh() @ self.down).mean(0)
+
+
+class Attention(nn.Module):
+    """Each row is three tokens of one sequence, with four heads that share two keys."""
+
+    _tp_plan: ClassVar = {"query": "colwise", "key": "colwise", "value": "colwise", "out": "rowwise"}
+
+    def __init__(self, width: int, window: int | None = None) -> None:
+        super().__init__()
+        self.query, self.key, self.value = (nn.Linear(width, size) for size in (16, 8, 8))
+        self.out, self.window = nn.Linear(16, width), window
+
+    def forward(self, x: Tensor) -> Tensor:
+        tokens = torch.stack([x, x.sin(), x.cos()], 1).flatten(0, 1)[None]
+        q, k, v = (layer(tokens).unflatten(2, (-1, 4)).transpose(1, 2) for layer in (self.query, self.key, self.value))
+        places = torch.arange(tokens.shape[1])
+        mask = None if self.window is None else (places[:, None] - places).abs() < self.window
+        y = nn.functional.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)
+        return x + self.out(y.transpose(1, 2).flatten(2)).view(-1, 3, x.shape[1]).mean(1)
+
+
+class Experts(nn.Module):
+    """With so few rows, some of the four get none."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.router, self.into, self.back = nn.Linear(width, 4), nn.Linear(width, 8), nn.Linear(8, width)
+        self.up, self.down = nn.Parameter(torch.randn(4, 16, 8) / 3), nn.Parameter(torch.randn(4, 8, 8) / 3)
+
+    def forward(self, x: Tensor) -> Tensor:
+        shares, chosen = self.router(x).softmax(1).topk(2)
+        chosen, order = chosen.flatten().sort(stable=True)
+        ends = (chosen[:, None] <= torch.arange(4)).sum(0, dtype=torch.int32)
+        gate, up = nn.functional.grouped_mm(self.into(x)[order // 2], self.up.mT, offs=ends).chunk(2, 1)
+        rows = nn.functional.grouped_mm(gate.tanh() * up, self.down, offs=ends)[order.argsort()]
+        return x + self.back((rows.view(-1, 2, 8) * shares[..., None]).sum(1))
 
 
 class Scalar(nn.Module):
@@ -115,6 +151,9 @@ MAKERS: dict[str, Callable[[int], nn.Module]] = {
     "dropout": lambda width: nn.Dropout(0.25),
     "checkpointed": Checkpointed,
     "wide": lambda width: Residual(width, WIDE),
+    "attention": Attention,
+    "window": lambda width: Attention(width, window=3),
+    "experts": Experts,
 }
 
 

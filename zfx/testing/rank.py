@@ -30,6 +30,14 @@ Turn = tuple[str, tuple[int, ...], int]
 Streams = dict[Turn, dict[int, tuple[str, Any]]]
 """For each collective, what each rank took it to be and what it sent."""
 TIERS = list(Tier)
+AXES = ("replicate", "rest", "expert", "context", "tensor")
+"""The shard axis is all but the first."""
+
+
+def _grid(layout: Layout, ranks: int) -> Tensor:
+    """Until gradients are averaged, there is one rank."""
+    inner = [dict(layout.inner).get(axis, 1) if ranks > 1 else 1 for axis in AXES[2:]]
+    return torch.arange(ranks).view(max(ranks * layout.replicas // layout.world_size, 1), -1, *inner)
 
 
 @dataclass
@@ -48,6 +56,14 @@ class InFlight(Region):
     flight: Flight | None
 
 
+def _term(partial: Region) -> Tensor:
+    """A rank adds nothing to the blocks of others."""
+    if not partial.block.value.is_block:
+        return partial.block.tensor.clone()
+    whole = partial.block.tensor.new_zeros(partial.block.bucket.whole_numel)
+    return whole.index_put_((partial.elements.in_whole,), partial.read())
+
+
 class Rank:
     def __init__(
         self, index: int, size: int, case: Case, layout: Layout, weights: Mapping[str, Tensor], streams: Streams
@@ -61,6 +77,8 @@ class Rank:
             streams,
         )
         self.part = index % layout.ways
+        self.grid = _grid(layout, size)
+        self.coordinates = dict(zip(AXES, (self.grid == index).nonzero()[0].tolist(), strict=True))
         self.states: dict[tuple[str, int], Block] = {}
         self.wire_bytes = 0.0
         self.step = 0
@@ -195,13 +213,13 @@ class Rank:
             *(row + step for row, flag in enumerate(flags) if flag for step in (0, 1)),
         }
         terms: list[list[Tensor]] = [[] for _ in body.combines]
-        for start, stop in itertools.pairwise(sorted({*ends, len(flags)})):
+        for start, stop in itertools.pairwise(sorted({*ends, len(flags)})) if flags else [(0, 0)]:
             cut = [tensor[start:stop] for tensor in inputs[: body.cut]]
             parts = iter(self._evaluate(body, [*cut, *inputs[body.cut :], stop - start]))
             for combine, found in zip(body.combines, terms, strict=True):
                 part = next(parts) if combine.name == "JOIN" else widened(next(parts))
                 part = part @ widened(next(parts)) if combine.name == "PRODUCT" else part
-                found.append(torch.zeros_like(part) if flags[start] else part)
+                found.append(torch.zeros_like(part) if any(flags[start : start + 1]) else part)
         pairs = zip(body.combines, terms, strict=True)
         return [torch.cat(found) if combine.name == "JOIN" else torch.stack(found).sum(0) for combine, found in pairs]
 
@@ -224,7 +242,8 @@ class Rank:
         return InFlight(**vars(region), flight=next(flights, None)) if value.in_flight else region
 
     def allocate(self, bucket: int) -> Region:
-        block = Block(value_of(self.node), self.layout.buckets[bucket], self.part, is_state=False)
+        home = self.layout.buckets[bucket]
+        block = Block(value_of(self.node), home, self.part, False, self.coordinates.get(home.axis or "", 0))
         self._temporaries[block] = self.node
         return block.region(None)
 
@@ -239,6 +258,9 @@ class Rank:
 
     def unpack(self, buffer: Region, name: str) -> Tensor:
         self._require(Tier.DEVICE, buffer)
+        bucket, slot = self.layout.places[name]
+        if buffer.block.value.is_block:
+            return bucket.block_view(buffer.block.tensor, bucket.slots.index(slot))
         return view_of(buffer.block.tensor, buffer.block.bucket, name)
 
     def pack(self, value: Tensor | None, buffer: Region, name: str) -> None:
@@ -277,13 +299,9 @@ class Rank:
 
     def _group(self) -> tuple[int, ...]:
         """The ranks with which this one runs the current collective. A replica's ranks are neighbours."""
-        axes, width = info(self.node).axes, self.layout.world_size // self.layout.replicas
-        return tuple(
-            rank
-            for rank in range(self.world)
-            if ("replicate" in axes or rank // width == self.index // width)
-            and ("shard" in axes or rank % width == self.index % width)
-        )
+        axes = {*info(self.node).axes, *AXES[1:] * ("shard" in info(self.node).axes)}
+        line = tuple(slice(None) if axis in axes else place for axis, place in self.coordinates.items())
+        return tuple(self.grid[line].flatten().tolist())
 
     def _issue(self, stream: str, what: str, payload: Any) -> Turn:
         group = self._group()
@@ -304,8 +322,10 @@ class Rank:
 
     def _exchange(self, op: Any, tensor: Tensor, other: Any = None, scale: float = 1.0) -> Blocked:
         """Issues a collective on an ordinary tensor, and gives what its wait has to run."""
-        sent = tensor.clone()
-        turn = self._issue("reduce", f"the {op.__name__} of {tensor.dtype}{list(tensor.shape)}", sent)
+        if isinstance(other, Tensor):
+            return self._exchange_rows(tensor, other.tolist(), torch.as_tensor(scale).tolist())
+        sent, stream = tensor.clone(), "reduce" if info(self.node).axes[0] in ("replicate", "shard") else "exchange"
+        turn = self._issue(stream, f"the {op.__name__} of {tensor.dtype}{list(tensor.shape)}", sent)
         ranks, own = len(turn[1]), turn[1].index(self.index)
 
         def arrive() -> Blocked:
@@ -324,12 +344,23 @@ class Rank:
 
         return arrive()
 
+    def _exchange_rows(self, tensor: Tensor, sent: list[int], received: list[int]) -> Blocked:
+        turn = self._issue("exchange", f"rows of {tensor.dtype}{list(tensor.shape[1:])}", tensor.clone().split(sent))
+
+        def arrive() -> Blocked:
+            parts = [each[turn[1].index(self.index)] for each in (yield from self._meet(turn))]
+            if list(map(len, parts)) != received[:-1]:
+                raise CheckFailure(f"rank {self.index} expects {received[:-1]} rows, and gets {list(map(len, parts))}")
+            return torch.cat([*parts, tensor.new_zeros(received[-1], *tensor.shape[1:])])
+
+        return arrive()
+
     def _start(self, source: Region, target: Region, arrive: Callable[[list[Any]], None], stream: str = "") -> InFlight:
         sent, turn = source.read(), None
         if stream:
             self._require(Tier.DEVICE, source, target)
             what = f"the {self.node.target.__name__} of bucket {source.block.bucket.index}"  # type: ignore[union-attr]
-            turn = self._issue(stream, what, sent if stream == "gather" else source.block.tensor.clone())
+            turn = self._issue(stream, what, sent if stream == "gather" else _term(source))
         target.poison()
         source.write(sent)  # A gather's shard may lie within its target.
         flight = Flight(source, target, sent, target.read(), arrive, turn)
@@ -353,7 +384,7 @@ class Rank:
 
     def all_gather(self, shard: Region, target: Region) -> InFlight:
         def arrive(shards: list[Tensor]) -> None:
-            whole = torch.empty_like(target.block.tensor)
+            whole = target.block.tensor.new_empty(bucket.whole_numel)
             # Every rank has a copy of a scalar, and keeps its own.
             for part in (*range(len(shards)), self.part):
                 whole[elements_of(bucket, part).in_whole] = shards[part].to(whole.dtype)
@@ -370,7 +401,7 @@ class Rank:
         in_place = partial.block is target.block
         earlier = widened(target.read()) if target.block.is_state and not in_place else 0
         # A term has the layout of what was sent, which is a shard between replicas.
-        index = partial.block.region(target.span).index
+        index = target.elements.in_whole if partial.block.value.is_block else partial.block.region(target.span).index
         quantized, is_gathered = info(self.node).quantized, self.node.target is ops.all_reduce
 
         def sent(values: Tensor) -> Tensor:
@@ -391,6 +422,10 @@ class Rank:
 
     def _count_bytes(self, buffer: Region) -> None:
         ranks, nbytes = len(self._group()), buffer.nbytes
+        if buffer.block.value.is_block:  # What a gather brings, or a reduction sends.
+            own = elements_of(buffer.block.bucket, self.part).in_whole
+            self.wire_bytes += int((~torch.isin(buffer.elements.in_whole, own)).sum()) * buffer.block.tensor.itemsize
+            return
         if info(self.node).quantized:
             nbytes = ranks * blocks.message_bytes(
                 buffer.block.bucket, ranks if self.node.target is ops.all_reduce else 1

@@ -1,5 +1,7 @@
 """Hypothesis strategies. Each shrinks towards one small layer, one rank, stage 0 and no extras."""
 
+import itertools
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from zfx.ir.setting import Logits, Offloaded
@@ -34,6 +36,7 @@ def cases(draw: st.DrawFn, **fixed: Any) -> Case:
         return draw(choice) if isinstance(choice, st.SearchStrategy) else choice
 
     model, ranks = choose("model", models()), choose("ranks", st.integers(1, 8))
+    kinds = getattr(model, "kinds", ())
     lowest_stage = 3 if fixed.get("offload_params") else 1 if fixed.get("offload_optimizer") else 0
     stage = choose("stage", *(0, 1, 2, 3, 3)[lowest_stage:])
     options = {
@@ -47,8 +50,11 @@ def cases(draw: st.DrawFn, **fixed: Any) -> Case:
         "offload_optimizer": choose("offload_optimizer", *TIERS if stage else [None]),
         "offload_params": choose("offload_params", *TIERS if stage == 3 else [None]),
         "fuse": choose("fuse", None, None, True),
-        "mesh": choose(
-            "mesh", None, *({"replicate": r, "shard": ranks // r} for r in range(2, ranks + 1) if ranks % r == 0)
+        "mesh": (mesh := choose("mesh", None, *_meshes(ranks, kinds))),
+        "expert_parallel": choose(
+            "expert_parallel",
+            None,
+            *(n for n in (2, 4) if "experts" in kinds and not dict(mesh or {"shard": ranks}).get("shard", 1) % n),
         ),
         "reduce_dtype": choose("reduce_dtype", None, None, None, "fp32", "bf16"),
         "predivide": choose("predivide", None, None, None, 4.0),
@@ -73,6 +79,16 @@ def cases(draw: st.DrawFn, **fixed: Any) -> Case:
         choose("loss", st.just(Case.loss)),
         choose("no_sync", False, False, True),
     )
+
+
+def _meshes(ranks: int, kinds: Collection[str]) -> Iterator[dict[str, int]]:
+    """Those with fewer axes come first."""
+    tensors = (1, 2, 4) if {"attention", "window"}.intersection(kinds) else (1,)
+    for tensor, context, replicas in itertools.product(tensors, range(1, 4), range(1, ranks + 1)):
+        shards, rest = divmod(ranks, tensor * context * replicas)
+        if not rest and shards < ranks:
+            inner = {axis: size for axis, size in (("context", context), ("tensor", tensor)) if size > 1}
+            yield {"replicate": replicas, "shard": shards} | inner
 
 
 @st.composite

@@ -39,7 +39,8 @@ class Subject:
         self.initial = {name: parameter.detach().clone() for name, parameter in self.parameters.items()}
         self.buffers = {name: buffer.clone() for name, buffer in self.model.named_buffers()}
         self.buffer_names = {id(buffer): name for name, buffer in self.model.named_buffers()}
-        self.traces = [self._trace(rank) for rank in range(min(case.ranks, 2 if case.batches == "retraced" else 1))]
+        firsts = {case.batch_of(rank): rank for rank in range(case.ranks)}.values()
+        self.traces = [self._trace(rank) for rank in list(firsts)[: 2 if case.batches == "retraced" else 1]]
         self.setting = self.setting.but(tangents=self._outputs_in_loss())
         self._known: dict[tuple[int, int], tuple[Named, Observed]] = {}
 

@@ -23,7 +23,7 @@ GIVES: dict[Any, tuple[Form | None, int]] = {
 
 
 def check_axes(node: Node, setting: Setting) -> None:
-    known, axes = [axis for axis, _ in setting.layout.mesh.shape], info(node).axes
+    known, axes = list(setting.layout.mesh.axes), info(node).axes
     if not axes or list(axes) != [axis for axis in known if axis in axes]:
         raise mismatch(node, f"runs along {axes}, but needs some of the axes {known}, in that order")
 
@@ -37,6 +37,8 @@ def check_quantization(node: Node, setting: Setting, given: Property) -> None:
 def check_tensor_collective(node: Node, setting: Setting) -> None:
     source, axes = operands(node)[0], info(node).axes
     sent, ranks = tensor(node, source), setting.layout.mesh.size(*axes)
+    if node.target is ops.all_to_all and any(node.args[1:]):
+        return _check_ragged(node, ranks)
     for number in node.args[1:]:
         constant(node, number, int, float, type(None))
     splits = node.target in (ops.reduce_scatter, ops.all_to_all)
@@ -49,6 +51,16 @@ def check_tensor_collective(node: Node, setting: Setting) -> None:
         raise mismatch(node, f"is typed {found}, but gives {Value(shape, sent.dtype, in_flight=True)}")
     if form is not None and any(found.placements.on(axis) is not form for axis in axes):
         raise mismatch(node, f"is typed {found}, but gives a {form} on {', '.join(axes)}")
+    _check_flight(node, source)
+
+
+def _check_ragged(node: Node, ranks: int) -> None:
+    source, *counts = operands(node)
+    sent, found = tensor(node, source), tensor(node, node)
+    if [tensor(node, each).shape for each in counts] != [(ranks + 1,)] * 2:
+        raise mismatch(node, f"needs the rows that it sends to and receives from each of {ranks} ranks, and the rest")
+    if not sent.shape or (found.shape[1:], found.dtype, found.in_flight) != (sent.shape[1:], sent.dtype, True):
+        raise mismatch(node, f"is typed {found}, but gives rows like those of {sent}, in flight")
     _check_flight(node, source)
 
 

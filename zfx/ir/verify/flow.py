@@ -64,7 +64,9 @@ class Flow:
         block = self.memory.blocks[buffer]
         if self._partials.setdefault(block.bucket, block) is not block:
             raise VerificationError(Rule.REDUCE_ONCE, node, f"packs {name} apart from the rest of its bucket")
-        self._terms[block] = Term()
+        # A block stands for the gradients of all ranks that have its batch.
+        axis = self.setting.layout.buckets[block.bucket].axis if value_of(buffer).is_block else None
+        self._terms[block] = Term(1 / self.setting.layout.mesh.copies(axis or ""))
         if value is not None:
             self.gradient(node, value, name)
 

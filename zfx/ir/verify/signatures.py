@@ -9,7 +9,7 @@ from zfx.ir import ops
 from zfx.ir.graph import info, operands, tensors_in, value_of
 from zfx.ir.layout import Bucket, Slot
 from zfx.ir.loop import Body, Combine, Loop
-from zfx.ir.mesh import SHARD
+from zfx.ir.mesh import COORDINATES, SHARD
 from zfx.ir.pass_spec import Property
 from zfx.ir.setting import Setting
 from zfx.ir.state import MODEL_STATE
@@ -105,16 +105,20 @@ class Signatures:
             raise mismatch(node, f"names {name!r}, which is no parameter")
         return self.setting.layout.places[name]
 
-    def _is_like_parameter(self, node: Node, operand: Node, name: str) -> None:
+    def _is_like_parameter(self, node: Node, operand: Node, name: str, buffer: Node | None = None) -> None:
         (bucket, slot), value = self._place(node, name), tensor(node, operand)
-        if value.shape != slot.shape or value.dtype != bucket.dtype or value.bucket is not None:
-            raise mismatch(node, f"has {value} for {name}, which is {Value(slot.shape, bucket.dtype)}")
+        shape = bucket.block_shape(slot) if buffer and value_of(buffer).is_block else slot.shape
+        if value.shape != shape or value.dtype != bucket.dtype or value.bucket is not None:
+            raise mismatch(node, f"has {value} for {name}, which is {Value(shape, bucket.dtype)}")
 
     def _new_buffer(self, node: Node, bucket: Bucket) -> Value:
         value = _buffer(node, node, bucket=bucket.index)
         if value.form is Form.SHARD:
             start, stop = value.span or (0, 0)
             fits = 0 <= start < stop <= bucket.shard_numel and value.shape == (stop - start,)
+        elif value.is_block:
+            is_its_own = node.target is ops.allocate and value.placements.sharded == (bucket.axis,)
+            fits = is_its_own and value.span is None and value.shape == bucket.block_offsets[-1:]
         else:
             fits = value.span is None and value.shape == (bucket.whole_numel,)
         if not fits:
@@ -186,13 +190,10 @@ class Signatures:
             raise mismatch(node, f"is {value}, but the same state is {self.states[kind, index]} elsewhere")
 
     def _is_sharded(self, role: Role, bucket: int) -> bool:
-        strategy = self.setting.strategy
         if role is Role.WEIGHT:
             return Property.SHARDED_WEIGHTS in self.given and self.setting.shards_weights(bucket)
         if role is Role.GRADIENT:
-            return Property.SHARDED_GRADIENTS in self.given and (
-                strategy.stage >= 2 or bucket in strategy.offloaded_optimizer
-            )
+            return Property.SHARDED_GRADIENTS in self.given and self.setting.shards_gradients(bucket)
         return Property.SHARDED_OPTIMIZER in self.given
 
     def _state_dtype(self, kind: str, bucket: Bucket) -> torch.dtype:
@@ -215,6 +216,8 @@ class Signatures:
         low, high = value.span or (0, self._bucket(node, value.bucket).shard_numel)
         if not low <= start < stop <= high:
             raise mismatch(node, f"takes elements {start} to {stop} of {buffer}, which holds {low} to {high}")
+        if value.is_block:
+            raise mismatch(node, f"takes a shard of {buffer}, which holds only a block")
         if value.form is Form.PARTIAL and self.setting.layout.world_size > 1:
             raise mismatch(node, f"takes a shard of {buffer}, which is only this rank's term of a sum")
         _gives(node, value.sliced(start, stop))
@@ -224,13 +227,13 @@ class Signatures:
         _buffer(
             node, buffer, role=Role.WEIGHT, form=Form.WHOLE, tier=Tier.DEVICE, bucket=bucket.index, dtype=bucket.dtype
         )
-        self._is_like_parameter(node, node, name)
+        self._is_like_parameter(node, node, name, buffer)
 
     def pack(self, node: Node, value: Node | None, buffer: Node, name: str) -> None:
         bucket = self._place(node, name)[0]
         _buffer(node, buffer, role=Role.GRADIENT, form=Form.PARTIAL, tier=Tier.DEVICE, bucket=bucket.index)
         if value is not None:
-            self._is_like_parameter(node, value, name)
+            self._is_like_parameter(node, value, name, buffer)
 
     def pack_rows(self, node: Node, value: Node, buffer: Node, name: str, rows: Node) -> None:
         self.pack(node, None, buffer, name)
@@ -273,7 +276,9 @@ class Signatures:
         term, axes = _buffer(node, partial, role=Role.GRADIENT, tier=Tier.DEVICE), info(node).axes
         for axis in (axis for axis in axes if term.placements.on(axis) is not Form.PARTIAL):
             raise mismatch(node, f"needs {partial} to have the form partial on {axis}, not {term.placements.on(axis)}")
-        placements = term.placements.but(form, *axes)
+        if term.is_block and form is not Form.SHARD:
+            raise mismatch(node, f"adds up {partial}, which holds another block on each rank")
+        placements = term.placements.but(form, *axes).but(Form.WHOLE, *COORDINATES)
         span = (0, self._bucket(node, term.bucket).shard_numel) if placements.sharded else None
         same = {"bucket": term.bucket, "form": placements.on(SHARD), "span": span}
         total = _buffer(node, target, role=Role.GRADIENT, tier=Tier.DEVICE, **same)
