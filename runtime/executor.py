@@ -15,8 +15,8 @@ from zfx import torch_private
 from zfx.errors import ZfxError
 from zfx.ir import ops
 from zfx.ir.effects import Aliases
-from zfx.ir.graph import SIZE_NAMESPACE, bucket_of, find, info, is_inner_exchange, op_name, operands, phase_of, value_of
-from zfx.ir.mesh import COORDINATES, EXPERT, SAME_BATCH
+from zfx.ir.graph import SIZE_NAMESPACE, bucket_of, find, info, is_inner_exchange, op_name, operands, value_of
+from zfx.ir.mesh import COORDINATES, SAME_BATCH
 from zfx.ir.values import Phase, Role, StreamName, Tier
 from zfx.lowering.codegen import Watcher, generate
 from zfx.lowering.schedule import Action, Instruction, Schedule, schedule
@@ -64,11 +64,15 @@ class Program:
         self._turns_taken = {node: describe(node, store) for node in self.turns if store.world.size > 1}
         states = map(value_of, find(graph, ops.state, phase=phase))
         self._copies_host_weights = any((value.role, value.tier) == (Role.WEIGHT, Tier.CPU) for value in states)
-        axes = {name: axis for axis, name in COORDINATES.items()}
-        given = graph.find_nodes(op="placeholder") if phase is Phase.FORWARD else ()
-        self._coordinates = [store.mesh.coordinate(store.world.rank, axes[n.name]) for n in given if n.name in axes]
-        self._exchanges = [node for node in graph.nodes if phase_of(node) is phase and is_inner_exchange(node)]
-        self._tangents = sorted(node.args for node in find(graph, ops.tangent, phase=phase))
+        given = {node.name for node in graph.find_nodes(op="placeholder")}
+        split = [axis for axis, name in COORDINATES.items() if name in given]
+        self._is_split = bool(split) and phase is not Phase.UPDATE
+        names = (node.name for node in graph.find_nodes(op="placeholder") if phase is Phase.FORWARD)
+        places = {COORDINATES[axis]: store.mesh.coordinate(store.world.rank, axis) for axis in split}
+        self._coordinates = [places[name] for name in names if name in places]
+        tangents = digest(sorted(node.args for node in find(graph, ops.tangent)))
+        self._entry = [Request(Kind.EXCHANGE, store.id, 0, tangents)] * (self._is_split and phase is Phase.BACKWARD)
+        """Ranks that have shared a forward must all enter its backward."""
         self._step: Step | None = None
         self._sizes: Mapping[str, int] = {}
         self._buffers: dict[Node, Buffer] = {}
@@ -99,7 +103,9 @@ class Program:
         with store.guarded():
             if self.phase is Phase.BACKWARD:
                 finish_updates()
-            store.sync.announce([self._request(node)[0] for node in self._turns_taken], doing, last)
+            store.sync.announce([*self._entry, *(self._request(node)[0] for node in self._turns_taken)], doing, last)
+            for request in self._entry:
+                store.sync.take_turn(request, doing)
             with self._failing_safely():
                 values += self._coordinates
                 return self._call(values, lent, tangents)
@@ -110,7 +116,7 @@ class Program:
             yield
         except BaseException as error:
             # Other ranks may be waiting for this one's activations.
-            (self.store.sync.give_up if self._exchanges else self.store.sync.note_failure)(error)
+            (self.store.sync.give_up if self._is_split else self.store.sync.note_failure)(error)
             if self.store.device.failure.error is None and self.store.sync.fault is None:
                 self.store.device.join()  # The caller may catch the error, and run another program in the arena.
             raise
@@ -170,9 +176,8 @@ class Program:
     def _request(self, node: Node) -> tuple[Request, set[int]]:
         """What to ask of the other ranks, and the slots for which this one brings a gradient."""
         kind, bucket = self.turns[node], bucket_of(node)
-        if is_inner_exchange(node):  # They have agreed on the shapes with those that they share the work with.
-            place = (op_name(node), info(node).module) if info(node).axes == (EXPERT,) else self._tangents
-            return Request(kind, self.store.id, 0, digest(self.phase, place)), set()
+        if is_inner_exchange(node):  # Each rank sends the experts another number of rows.
+            return Request(kind, self.store.id, 0, digest(self.phase, op_name(node), info(node).module)), set()
         if bucket is None:
             value = value_of(node)
             shape = [
@@ -285,12 +290,11 @@ class Program:
 def _turns(plan: Schedule) -> dict[Node, Kind]:
     """The nodes before which a rank needs the others. One turn covers all that reduces a bucket.
 
-    The update needs none: ranks agree on the step.
+    The update needs none: ranks agree on the step. Nor do the exchanges of ranks with one batch, which run one program.
     """
     turns: dict[Node, Kind] = {}
     begun: dict[int | None, Node] = {}
     held: set[int | None] = set()
-    has_met_mates = False
     for instruction in plan.instructions if plan.phase is not Phase.UPDATE else ():
         if (node := instruction.node) is None:
             continue
@@ -304,11 +308,8 @@ def _turns(plan: Schedule) -> dict[Node, Kind]:
         elif instruction.action is Action.BEGIN_EXCHANGE:
             continue
         elif node.target in ops.COLLECTIVES and bucket is None:
-            # Ranks with one batch run one program, so it is enough that all have entered it.
-            has_mates = info(node).axes[0] in SAME_BATCH
-            if not (has_mates and has_met_mates):
+            if info(node).axes[0] not in SAME_BATCH:
                 turns[node] = Kind.EXCHANGE
-            has_met_mates |= has_mates
         elif node.target in ops.REDUCTIONS:
             turns[begun[bucket]] = Kind.REDUCE_HELD if bucket in held else Kind.REDUCE
         elif node.target is ops.all_gather:

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DeviceMesh, DTensor
 from zfx import access, torch_private
 from zfx.access.copying import Additions
 from zfx.access.paging import paged_copy
+from zfx.access.parallelized import Parallelized
 from zfx.capture.interception import Interception
 from zfx.engine.check import Check, check_interval
 from zfx.engine.compiled_model import Engine
@@ -62,7 +63,8 @@ def compile(
     `timeout`.
     """
     first = next(model.parameters(), None) if isinstance(model, torch.nn.Module) else None
-    given = mesh if isinstance(mesh, DeviceMesh) else None
+    split = Parallelized.of(model)
+    given = split.world_mesh(mesh) if split else mesh if isinstance(mesh, DeviceMesh) else None
     world, device_mesh = join_world(given, None if first is None else first.device)
     del first
     with world.all_or_none("zfx.compile"):
@@ -70,9 +72,9 @@ def compile(
             stage=stage,
             precision=precision,
             grad_dtype=grad_dtype,
-            mesh=axis_sizes(mesh),
+            mesh=split.axis_sizes(mesh) if split else axis_sizes(mesh),
             expert_parallel=expert_parallel,
-            tp_plan=tp_plan,
+            tp_plan=split.plan if split and tp_plan is None else tp_plan,
             reduce_dtype=reduce_dtype,
             quantize_traffic=quantize_traffic,
             fuse=fuse,
@@ -84,7 +86,7 @@ def compile(
             passes=passes,
             **tuning,
         )
-        _check_model(model)
+        _check_model(model, split)
         interval = check_interval()
         layout = plan_layout(describe_parameters(model, options), options, world.size)
         if interval and layout.inner:
@@ -99,6 +101,8 @@ def compile(
     # Ranks must choose alike, even on different devices.
     setting = setting.but(cost=world.sync.exchange(cost, "zfx.compile")[0])
     world.set_timeout(options.timeout)
+    if split:
+        split.join()
     on_meta = {name for name, tensor in (*model.named_parameters(), *model.named_buffers()) if tensor.is_meta}
     additions = {id(module): Additions(module) for module in model.modules()}
     device_mesh = state_mesh(device_mesh, layout.mesh, world)
@@ -107,6 +111,8 @@ def compile(
     engine = Engine(model, initial_setting(setting, world), world, device_mesh)
     engine.check = Check(interval, world) if interval else None
     access.install(engine, on_meta)
+    if split:
+        split.hand_over(engine)
     vars(model)["no_sync"] = engine.no_sync
     vars(model)["zfx_uncompile"] = functools.partial(_uncompile, engine, list(additions.values()))
     memory = rank_memory(engine)
@@ -142,7 +148,7 @@ def _uncompile(engine: Engine, additions: list[Additions]) -> None:
         added.remove()
 
 
-def _check_model(model: Any) -> None:
+def _check_model(model: Any, split: Parallelized | None) -> None:
     if not isinstance(model, torch.nn.Module):
         raise OptionError(f"zfx.compile takes a torch.nn.Module, not a {type(model).__name__}.")
     for name, module in model.named_modules():
@@ -156,8 +162,10 @@ def _check_model(model: Any) -> None:
     for name, parameter in model.named_parameters():
         if hasattr(parameter, "zfx_engine"):
             raise OptionError(f"{name} belongs to a compiled model already: compile both models as one module.")
-        if isinstance(parameter, DTensor):
-            raise OptionError(f"{name} is sharded already: compile the plain model, without fully_shard.")
+        if isinstance(parameter, DTensor) and not (split and split.covers(name)):
+            raise OptionError(
+                f"{name} is sharded already: compile the plain model, without fully_shard or from_pretrained's tp_plan."
+            )
     refuse_wrapped_buffers(model)
     for found in quantized_weights(model):
         if found.weight.is_meta:

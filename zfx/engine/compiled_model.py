@@ -83,6 +83,8 @@ class Engine:
         self.backward = Backward(self)
         self.budget = Budget(self)
         self.team = Team(self.store, self.layout.mesh) if self.layout.inner else None
+        self.first_call: Callable[[Engine, Entry, tuple, dict[str, Any]], None] | None = None
+        """Is shown the arguments of the model's first call, and may refuse them."""
         self.check: Check | None = None
         self.meter = Meter(self.device)
         self.call_scope: CallScope | None = None
@@ -135,6 +137,9 @@ class Engine:
             if not call_scope.traces and interrupts.is_pending():
                 self._interrupt_generation()
             return call_scope.run(entry, args, kwargs)
+        if self.first_call is not None and entry.module is self.model:
+            self.first_call(self, entry, args, kwargs)
+            self.first_call = None
         return self.enter(lambda call_scope, args, kwargs: call_scope.run(entry, args, kwargs), args, kwargs)
 
     def _interrupt_generation(self) -> None:

@@ -100,7 +100,7 @@ class Team:
 
 
 def _checksum(tensor: torch.Tensor) -> int:
-    return zlib.crc32(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
+    return zlib.crc32(tensor.detach().to_dense().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
 
 
 def _fingerprint(arguments: Arguments) -> int:

@@ -97,12 +97,11 @@ def _planned(model: nn.Module, given: dict[str, str]) -> list[tuple[nn.Parameter
 
 def _linear(module: nn.Module, by_outputs: bool) -> list[tuple[nn.Parameter, int]]:
     """Under an adapter, the layer that it wraps has the largest matrix. The adapter's own matmuls follow the split."""
-    layers = [each for each in module.modules() if getattr(getattr(each, "weight", None), "ndim", 0) == 2]
-    if not layers:
+    layers = (dict(each.named_parameters(recurse=False)) for each in module.modules())
+    matrices = [own for own in layers if "weight" in own and own["weight"].dim() == 2]
+    if not matrices:
         return []
-    own = dict(max(layers, key=lambda layer: layer.weight.numel()).named_parameters(recurse=False))  # type: ignore[operator]
-    if "weight" not in own:
-        return []
+    own = max(matrices, key=lambda layer: layer["weight"].numel())
     return [(own[name], 0) for name in ("weight", "bias") if name in own] if by_outputs else [(own["weight"], 1)]
 
 

@@ -28,7 +28,7 @@ def follow_compile(optimizer: torch.optim.Optimizer) -> None:
     new_ids = {}
     for group in optimizer.param_groups:
         for position, original in enumerate(group["params"]):
-            if type(original) is not Reference:
+            if type(original) not in (Reference, DTensor) or master_of(original) is original:
                 continue
             master = group["params"][position] = master_of(original)
             new_ids[id(original)] = id(master)
