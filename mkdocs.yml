@@ -26,6 +26,7 @@ nav:
       - guides/memory.md
       - guides/quantization.md
       - guides/parallelism.md
+      - guides/model-parallelism.md
       - guides/checkpoints.md
       - guides/frameworks.md
       - guides/migrating.md

@@ -70,9 +70,9 @@ class Program:
         names = (node.name for node in graph.find_nodes(op="placeholder") if phase is Phase.FORWARD)
         places = {COORDINATES[axis]: store.mesh.coordinate(store.world.rank, axis) for axis in split}
         self._coordinates = [places[name] for name in names if name in places]
-        tangents = digest(sorted(node.args for node in find(graph, ops.tangent)))
-        self._entry = [Request(Kind.EXCHANGE, store.id, 0, tangents)] * (self._is_split and phase is Phase.BACKWARD)
-        """Ranks that have shared a forward must all enter its backward."""
+        tangents = digest(sorted(node.args for node in find(graph, ops.tangent, phase=phase)))
+        self._entry = [Request(Kind.EXCHANGE, store.id, 0, tangents)] * self._is_split
+        """All ranks must enter a phase whose work they share."""
         self._step: Step | None = None
         self._sizes: Mapping[str, int] = {}
         self._buffers: dict[Node, Buffer] = {}

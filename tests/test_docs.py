@@ -50,6 +50,7 @@ def job():
     import transformers
 
     from tests.zfx.integrations.hf import jobs
+    from tests.zfx.parallel.models import mixture
 
     class Module(lightning.LightningModule):
         def __init__(self):
@@ -85,6 +86,7 @@ def job():
         **{name: getattr(transformers, name) for name in ("AutoConfig", "AutoModelForCausalLM")},
         "rank": dist.get_rank(),
         "make_model": jobs.make_model,
+        "make_mixture": mixture(),
         "model": model,
         "model_folder": "pretrained",
         "nvme_folder": ".",

@@ -42,7 +42,7 @@ class Mirror:
 @contextlib.contextmanager
 def rank_0_of(size):
     """ProcessGroupNCCL is real, and the stub's NCCL needs no peer."""
-    new_group = dist.new_group
+    new_group, all_reduce = dist.new_group, dist.all_reduce
 
     def without_gloo(ranks, *args, backend=None, **kwargs):
         if backend == "gloo":
@@ -52,9 +52,14 @@ def rank_0_of(size):
     def all_gather_object(values, value, group):
         values[:] = [value] * group.size()
 
+    def cancelling(tensor, group=None, **options):
+        return tensor.zero_() if isinstance(group, Mirror) else all_reduce(tensor, group=group, **options)
+
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=size)
     try:
-        with mock.patch.multiple(dist, new_group=without_gloo, all_gather_object=all_gather_object):
+        with mock.patch.multiple(
+            dist, new_group=without_gloo, all_gather_object=all_gather_object, all_reduce=cancelling
+        ):
             yield
     finally:
         dist.destroy_process_group()

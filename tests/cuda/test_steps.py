@@ -9,12 +9,14 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import zfx
 from tests.cuda.jobs import Training, llama, rank_0_of, text
 from tests.cuda.log import driver, logged
 from tests.cuda.races import races, unordered_collectives
 from tests.training import opaque_regions
+from tests.zfx.parallel.models import collectives
 from tests.zfx.test_collectives import exchange
 from zfx.engine.compiled_model import Engine
 from zfx.ir import ops, waves
@@ -87,6 +89,26 @@ def test_a_traced_step_is_ordered_and_waits_only_to_offload(options):
         assert not opaque_regions(job.model)
     assert_sound(log)
     assert options in OFFLOADED or len(log.of("sync")) <= 4 * len(plain_step().of("sync"))
+
+
+@pytest.mark.parametrize(
+    ("mesh", "kernel"),
+    [
+        ({"shard": 2, "tensor": 2}, SDPBackend.FLASH_ATTENTION),
+        ({"context": 2, "tensor": 2}, SDPBackend.FLASH_ATTENTION),
+        ({"context": 4}, SDPBackend.EFFICIENT_ATTENTION),
+    ],
+    ids=str,
+)
+def test_a_split_step_is_ordered_and_keeps_its_attention_kernel(mesh, kernel):
+    with rank_0_of(4), sdpa_kernel(kernel):
+        job = training(llama(num_key_value_heads=4), stage=3, mesh=mesh)
+        log = steady_step(job, text(length=37), steps=2, operands=True)
+        found = collectives(job.model)
+    assert_sound(log)
+    assert log.launches("flash_bwd" if kernel is SDPBackend.FLASH_ATTENTION else "fmha_cutlassB")
+    assert found["backward", "all_reduce", "tensor"] == 5 * ("tensor" in mesh)
+    assert found["backward", "reduce_scatter", "context"] == 4 * ("context" in mesh)
 
 
 @pytest.mark.parametrize("options", [ON_DEVICE[1], ON_DEVICE[3], *OFFLOADED[:2]], ids=str)

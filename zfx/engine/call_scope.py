@@ -103,7 +103,7 @@ class CallScope:
             finally:
                 self._is_postponed = was_postponed
         trace, sizes = found
-        compiled = engine.compiled(trace, trace.shaping(sizes), entry if nested else None)
+        compiled = engine.compiled(trace, trace.shaping(sizes), entry if nested else None, arguments.tensors * nested)
         # A checkpoint needs its recomputation to run as its forward did.
         in_checkpoint = torch_private.has_saved_tensor_hooks()
         if compiled.is_differentiated_twice and not in_checkpoint:

@@ -1,7 +1,7 @@
 """The engine of a compiled model: it owns the state, and answers the model's calls and reads of parameters."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -267,10 +267,12 @@ class Engine:
             self._caches[entry.name] = TraceCache(entry)
         return self._caches[entry.name]
 
-    def compiled(self, trace: Trace, sizes: dict[str, int], inside: Entry | None) -> Compiled:
-        """`inside` is the region's module, if eager code calls it."""
+    def compiled(
+        self, trace: Trace, sizes: dict[str, int], inside: Entry | None, inputs: Sequence[torch.Tensor] = ()
+    ) -> Compiled:
+        """`inside` is the region's module, if eager code calls it on `inputs`."""
         compiled = self._compile(trace, sizes, inside, splits=True)
-        if self.team is None or self.team.can_split(trace.module, compiled.forward.graph, sizes):
+        if self.team is None or self.team.can_split(trace.module, compiled.forward.graph, sizes, inputs):
             return compiled
         return self._compile(trace, sizes, inside, splits=False)
 

@@ -56,12 +56,15 @@ class Team:
             for state in states[1:]:
                 torch.cuda.set_rng_state(state, self._store.device.torch_device)
 
-    def can_split(self, module: str, graph: Graph, sizes: dict[str, int]) -> bool:
+    def can_split(self, module: str, graph: Graph, sizes: dict[str, int], inputs: Sequence[torch.Tensor]) -> bool:
+        """`inputs` are those that eager code has made, perhaps with random numbers of its own."""
         if graph not in self._exchanges:
             self._exchanges[graph] = _exchanges_in(graph)
         of_experts, of_mates, axes = self._exchanges[graph]
         agrees = self.is_together and self._store.sync.vote(self._store.id, REGION, digest(module, of_experts), DOING)
-        agrees = agrees and (len(self._mates) == 1 or self._alike([digest(of_mates, sizes)])[0])
+        agrees = agrees and (
+            len(self._mates) == 1 or self._alike([digest(of_mates, sizes, *map(_checksum, inputs))])[0]
+        )
         self._unused -= axes if agrees else set()
         self._has_differed |= not agrees
         return agrees
@@ -71,7 +74,7 @@ class Team:
             self._has_warned.add(axis)
             cause = ADVICE.get(axis, "the graph has nothing to split along it")
             cause = f"{opaque[-1].module or 'the model'} {opaque[-1].reason}" if opaque else cause
-            cause = "the ranks ran different code" if self._has_differed else cause
+            cause = "the ranks ran different code, or on different values" if self._has_differed else cause
             warnings.warn(
                 f"The {axis} axis saved no work in this call, since {cause}. The result is right.", stacklevel=2
             )
@@ -100,7 +103,10 @@ class Team:
 
 
 def _checksum(tensor: torch.Tensor) -> int:
-    return zlib.crc32(tensor.detach().to_dense().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
+    tensor = tensor.detach().to_dense()
+    if tensor.is_floating_point() and tensor.dim() > 1:  # so that little goes to the host
+        tensor = tensor.sum(-1, dtype=torch.float32)
+    return zlib.crc32(tensor.cpu().flatten().contiguous().view(torch.uint8).numpy().data)
 
 
 def _fingerprint(arguments: Arguments) -> int:

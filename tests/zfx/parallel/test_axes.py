@@ -1,6 +1,7 @@
 """Unchanged transformers models on the expert, context and tensor axes, against one plain process."""
 
 import itertools
+import random
 
 import peft
 import pytest
@@ -187,6 +188,22 @@ def seeded_apart():
 def test_ranks_with_one_batch_draw_one_dropout(ranks):
     first, second = ranks(2).run(seeded_apart)
     assert first == second
+
+
+class Noisy(Untraceable):
+    def forward(self, x, tokens):
+        return self.inner(x + random.Random(dist.get_rank()).random() * x.numpy().any(), tokens)
+
+
+def with_noise_of_their_own():
+    plain, model = seeded(Noisy), zfx.compile(seeded(Noisy), mesh=TENSOR)
+    batch = rows(torch.Generator().manual_seed(0))
+    with pytest.warns(UserWarning, match="on different values"):
+        torch.testing.assert_close(first_output(model, batch), first_output(plain, batch))
+
+
+def test_ranks_whose_eager_code_gives_different_values_do_not_mix_them(ranks):
+    ranks(2).run(with_noise_of_their_own)
 
 
 def generates_and_differentiates_inputs():

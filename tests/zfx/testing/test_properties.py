@@ -1,5 +1,6 @@
 """The built-in passes, on random models and options."""
 
+import math
 from dataclasses import replace
 
 import pytest
@@ -10,6 +11,7 @@ from torch import nn
 
 from tests.passes.graphs import Lambda, case_of
 from zfx.errors import OptionError
+from zfx.ir.graph import info, is_inner_exchange
 from zfx.pipeline import OPTIONAL
 from zfx.testing import Case, RandomModel, cases, check
 from zfx.testing.random_model import MAKERS
@@ -76,3 +78,17 @@ def test_the_model_and_the_random_generator_are_left_alone():
 def test_bad_input(make, words):
     with pytest.raises(OptionError, match=words):
         check(make())
+
+
+SPLIT = RandomModel(["attention", "dropout", "experts", "checkpointed", "window", "in place", "tied"], width=4)
+
+
+@pytest.mark.parametrize(
+    ("mesh", "experts"), [({"context": 3}, None), ({"shard": 2, "tensor": 2}, 2), ({"context": 2, "tensor": 2}, None)]
+)
+@settings(max_examples=2)
+@given(st.data())
+def test_inner_axes_keep_the_step(mesh, experts, data):
+    case = data.draw(cases(model=SPLIT, ranks=math.prod(mesh.values()), mesh=mesh, expert_parallel=experts))
+    last = check(case, each_pass=False).graphs["exchange"]
+    assert {info(node).axes[0] for node in last.nodes if is_inner_exchange(node)} >= mesh.keys() - {"shard"}
