@@ -45,7 +45,9 @@ class Parallelized:
     @classmethod
     def of(cls, model: Any) -> "Parallelized | None":
         named = model.named_parameters() if isinstance(model, nn.Module) else ()
-        split = {name: p for name, p in named if isinstance(p, DTensor) and not hasattr(p, "zfx_engine")}
+        split: dict[str, DTensor] = {
+            name: p for name, p in named if isinstance(p, DTensor) and not hasattr(p, "zfx_engine")
+        }
         return cls(model, split) if split and _torchs_hooks(model) else None
 
     def covers(self, name: str) -> bool:
@@ -83,7 +85,7 @@ class Parallelized:
             if each.is_meta:
                 whole: torch.Tensor = nn.Parameter(torch.empty(each.shape, dtype=each.dtype, device="meta"), False)
             else:
-                whole = paged_copy(each.detach().full_tensor())
+                whole = paged_copy(each.full_tensor().detach())
             wholes[id(each)] = whole.requires_grad_(each.requires_grad)
             local = torch_private.local_tensor(each)
             local.data = local.new_empty(0)
