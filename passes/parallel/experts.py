@@ -196,10 +196,15 @@ class _Dispatcher:
         annotate(copy, result=types[0] if maker is node else types)
         return copy if maker is node else add_item(self.shaper.cursor, copy, operands(node)[1])
 
+    def _is_only_away(self, node: Node) -> bool:
+        """Rows that no expert takes don't come back, so what forward reads at home has to stay there."""
+        readers = {user.target for user in node.users if phase_of(user) is Phase.FORWARD} - {ops.results}
+        return ops.routed not in readers or len(readers) == 1
+
     def end_forward(self, end: Node) -> None:
         """What has been with the experts is saved there. Backward brings it home only if it reads it there."""
         saved = operands(end)[1]
-        self.away = {node: self.away[node] for node in saved if node in self.away}
+        self.away = {node: self.away[node] for node in saved if node in self.away and self._is_only_away(node)}
         self.routes = {ends: route for ends, route in self.routes.items() if ends in saved}
         routes = dict.fromkeys([*self.routes.values(), *(away.route for away in self.away.values())])
         kept = [self.away[node].node if node in self.away else node for node in saved]

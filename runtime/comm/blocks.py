@@ -14,6 +14,7 @@ import torch
 from zfx.ir.layout import Bucket, Slot
 from zfx.ir.mesh import Mesh
 from zfx.runtime.comm.collectives import Channel, Message
+from zfx.runtime.kernels import Table
 from zfx.runtime.memory.buffers import Buffer, Tables
 
 
@@ -84,6 +85,12 @@ class BlockChannel:
             if (span := cut.in_block(channel.rank, block)).stop > span.start
         ]
         """How much this rank's shard has of each block."""
+        is_own_shard = channel.size == bucket.blocks and all(not slot.split_dim for slot in bucket.slots)
+        rows = [
+            (slot.length(channel.rank), bucket.block_offsets[i], slot.offset) for i, slot in enumerate(bucket.slots)
+        ]
+        self._into_shard = Table(rows) if is_own_shard else None
+        """Where nothing travels, the way from the block buffer to the shard."""
 
     def _place(self, buffer: torch.Tensor, index: int, span: slice | None = None) -> torch.Tensor:
         span = span or self._cuts[index].in_block(self._channel.rank, self._own)
@@ -113,6 +120,9 @@ class BlockChannel:
     def reduce_scatter(self, partial: Buffer, target: Buffer, tables: Tables, **how: Any) -> None:
         """Each rank's terms are laid out as a shard, in one row for each rank of a block, for one kernel to add up."""
         channel, blocks, bucket = self._channel, partial.tensor, self._bucket
+        if self._into_shard is not None:
+            channel.kernels.combine(self._into_shard, blocks, target.tensor, **how)
+            return
         copies = channel.size // bucket.blocks
         staged = sum(length * len(self._peers[block]) for block, _, length in self._for_blocks)
         rows, arriving = channel.scratch(copies * bucket.shard_numel + staged, blocks.dtype).split(
