@@ -130,12 +130,12 @@ class Unsharded(Routed, torch.Tensor):
 
     def _plain(self) -> torch.Tensor:
         with torch_private.without_torch_function():
-            return wholes_of([self], "a copy")[id(self)].detach().clone()
+            return wholes_of([self], "a copy").get(id(self), self).detach().clone()
 
     def full_tensor(self) -> torch.Tensor:
         """As a DTensor's: exact, and all ranks call it."""
         with torch_private.without_torch_function():
-            return wholes_of([self], "full_tensor", exact=True)[id(self)].detach()
+            return wholes_of([self], "full_tensor", exact=True).get(id(self), self).detach()
 
 
 class Whole(Unsharded):
