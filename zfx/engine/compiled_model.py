@@ -22,6 +22,7 @@ from zfx.engine.check import Check
 from zfx.engine.lazy_weights import Gatherer
 from zfx.engine.meter import Meter
 from zfx.engine.outside import Outside
+from zfx.engine.pipelines import Pipeline
 from zfx.engine.placement import adopt_parameters, allocate_states, pack_quantized
 from zfx.engine.program_cache import Compiled, Variant
 from zfx.engine.refresh import Refresher
@@ -86,6 +87,8 @@ class Engine:
         self.first_call: Callable[[Engine, Entry, tuple, dict[str, Any]], None] | None = None
         """Is shown the arguments of the model's first call, and may refuse them."""
         self.check: Check | None = None
+        self.pipeline: Pipeline | None = None
+        """The one of which this model is a stage."""
         self.meter = Meter(self.device)
         self.call_scope: CallScope | None = None
         self.last_call: Record | None = None
