@@ -11,6 +11,7 @@ import torch
 
 from zfx import torch_private
 from zfx.engine.compiled_model import Engine, engine_of
+from zfx.engine.pipelines import Pipeline, meet_at_step
 from zfx.errors import OptionError
 from zfx.ir.state import StateSpec
 from zfx.optim.moments import Binding, Moments, key_of, steps_taken
@@ -129,13 +130,16 @@ class GraphOptimizer(torch.optim.Optimizer):
         follow_compile(self)
         with Hold(), torch.inference_mode(False), torch.no_grad(), torch_private.without_torch_function():
             compiled, plain = self._sort_parameters()
+            pipeline = meet_at_step(compiled, clips=self.max_grad_norm not in (None, math.inf))
             with contextlib.ExitStack() as stack:
                 for engine in compiled:
                     stack.enter_context(engine.ties.stepping())
-                self._step(compiled, plain)
+                self._step(compiled, plain, pipeline)
         return loss
 
-    def _step(self, compiled: dict[Engine, list[tuple[int, Any]]], plain: list[tuple[int, Any]]) -> None:
+    def _step(
+        self, compiled: dict[Engine, list[tuple[int, Any]]], plain: list[tuple[int, Any]], pipeline: Pipeline | None
+    ) -> None:
         plain = [(number, parameter) for number, parameter in plain if parameter.grad is not None]
         if plain and any(engine.world.size > 1 for engine in compiled):
             raise outside_parameters()
@@ -164,12 +168,14 @@ class GraphOptimizer(torch.optim.Optimizer):
                 raise
 
         begun: Iterable[Any]
-        if len(compiled) == 1:
+        if len(compiled) == 1 and pipeline is None:
             begun = [engine.prepare_step(functools.partial(begin, engine, outside)) for engine in compiled]
         else:  # One norm spans everything, so each model's update needs the squares of all the others.
             for engine in compiled:
                 engine.prepare_step()
-            squares = {engine: engine.buckets.measure(members(engine))[0] for engine in compiled}
+            measured = {engine: engine.buckets.measure(members(engine)) for engine in compiled}
+            squares = {engine: square for engine, (square, _) in measured.items()}
+            outside += [pipeline.other_squares(measured, outside)] if pipeline else []
             begun = (
                 begin(e, [square for other, square in squares.items() if other is not e] + outside) for e in compiled
             )

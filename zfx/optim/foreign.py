@@ -14,6 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from zfx import torch_private
 from zfx.engine.compiled_model import Engine, engine_of
+from zfx.engine.pipelines import meet_at_step
 from zfx.errors import ZfxError
 from zfx.optim.base import GraphOptimizer
 from zfx.optim.kinds import has_own_references, is_elementwise, steps_by_parameter
@@ -94,11 +95,12 @@ def _after_step(optimizer: torch.optim.Optimizer, *call: Any) -> None:
 def _prepare(optimizer: torch.optim.Optimizer, masters: list[Any], stack: contextlib.ExitStack) -> list[Any]:
     """Gives the parameters that are to step one at a time."""
     engines = list(dict.fromkeys(engine_of(master) for master in masters))
+    pipeline = meet_at_step(engines, clips=False)
     for engine in engines:
         engine.prepare_step()
     if is_elementwise(optimizer):
         follow_load(optimizer)
-    overflows = [_overflowed(engine) for engine in engines]
+    overflows = [pipeline.overflowed(engines)] if pipeline else [_overflowed(engine) for engine in engines]
     trained = [master for master in masters if master.grad is not None]
     if any(overflows):
         stack.enter_context(_gradients_replaced(dict.fromkeys(trained)))
