@@ -6,6 +6,8 @@ import functools
 import inspect
 import logging
 import math
+import sys
+import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
@@ -211,6 +213,49 @@ def make_subclass(cls: Any, data: torch.Tensor) -> Any:
 def group_count() -> int:
     """The process groups that this rank is in."""
     return len(torch.distributed.distributed_c10d._world.pg_names)
+
+
+def _locals_of_caller(module: str, function: str) -> dict[str, Any] | None:
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_name == function)
+    return next((frame.f_locals for frame in frames if frame.f_globals.get("__name__") == module), None)
+
+
+def running_clip() -> tuple[list[Any], float] | None:
+    """The parameters and the order of the norm, within `clip_grad_norm_`."""
+    call = _locals_of_caller("torch.nn.utils.clip_grad", "clip_grad_norm_")
+    return None if call is None else (call["parameters"], float(call["norm_type"]))
+
+
+class ScheduleStep:
+    """A `step` of one of torch's pipeline schedules, which shows its stages the inputs only after they have begun."""
+
+    def __init__(self, call: dict[str, Any]) -> None:
+        self._call, self.schedule = call, call["self"]
+        self.stages: list[Any] = getattr(self.schedule, "_stages", None) or [self.schedule._stage]
+        self.count: int = self.schedule._n_microbatches
+
+    @staticmethod
+    def running() -> "ScheduleStep | None":
+        call = _locals_of_caller("torch.distributed.pipelining.schedules", "step")
+        return None if call is None else ScheduleStep(call)
+
+    def microbatches(self) -> list[tuple[Any, Any]]:
+        """The args and kwargs of each. From torch 2.14 the user may have split them."""
+        args, kwargs = self.schedule._split_inputs(self._call["args"], self._call["kwargs"])
+        return list(zip(self._call.get("arg_mbs") or args, self._call.get("kwarg_mbs") or kwargs, strict=False))
+
+    def start_anew(self, inferring: list[Any]) -> None:
+        """Has the stages allocate their receive buffers again, and those that are `inferring` find the shapes."""
+        for name in vars(self.schedule):
+            if name.endswith(("_forward_initialized", "_backward_initialized")):
+                setattr(self.schedule, name, False)
+        for stage in (stage for stage in inferring if hasattr(stage, "inputs_meta")):
+            stage.inputs_meta = stage._outputs_meta = None
+
+
+def expected_outputs(stage: Any) -> Sequence[Any]:
+    """Has the shape and dtype of each tensor that the next pipeline stage has room for."""
+    return stage._stage_meta.outputs if hasattr(stage, "_stage_meta") else stage.get_outputs_meta()
 
 
 def dtensor_spec(mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int], dtype: torch.dtype) -> Any:

@@ -15,7 +15,17 @@ class OutsideUse(Protocol):
         """Takes what autograd would have added to `.grad`."""
 
 
+class Stages(Protocol):
+    """The pipeline of which a model is one stage."""
+
+    def total_norm(self, own: torch.Tensor, order: float, owners: list[Any]) -> torch.Tensor:
+        """`own` is the norm of the gradients of `owners`. All ranks of all stages call it."""
+
+
 class Owner(Protocol):
+    @property
+    def pipeline(self) -> Stages | None: ...
+
     @property
     def outside(self) -> OutsideUse: ...
 

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from zfx.parameters import in_place, mirrors, op_names, reads
+from zfx.parameters.clipping import over_all_stages
 from zfx.parameters.flat import suits_dispatcher
 from zfx.parameters.full_tensor import scatter_whole, world_of
 from zfx.parameters.op_names import name_of, tensors_in
@@ -102,4 +103,9 @@ def _random_like(func: Any, args: tuple, kwargs: dict[str, Any]) -> torch.Tensor
     return result
 
 
-Routed.route = staticmethod(run_as_if_whole)
+def _route(func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    result = run_as_if_whole(func, args, kwargs)
+    return over_all_stages(args[0], result) if func is torch.linalg.vector_norm and args else result
+
+
+Routed.route = staticmethod(_route)
