@@ -55,6 +55,8 @@ def _gathering(engine: Engine, module: torch.nn.Module, save: Any) -> Callable[.
 
     @functools.wraps(save)
     def save_pretrained(*args: Any, **kwargs: Any) -> Any:
+        if engine.pipeline is not None:
+            raise ZfxError("save_pretrained would write one stage of a pipeline: use zfx.save, and then zfx export.")
         call = inspect.signature(save).bind(*args, **kwargs)
         arguments = call.arguments if "state_dict" in call.arguments else call.arguments.get("kwargs", {})
         # With a quantizer transformers reads the model's own state, whatever it is given.
