@@ -27,6 +27,7 @@ nav:
       - guides/quantization.md
       - guides/parallelism.md
       - guides/model-parallelism.md
+      - guides/pipelines.md
       - guides/checkpoints.md
       - guides/frameworks.md
       - guides/migrating.md

@@ -14,6 +14,7 @@ WIDTH = 100
 SECTIONS = {
     "Compiling": ["compile", "options.LossScale"],
     "Optimizers": [f"optim.{name}" for name in zfx.optim.__all__],
+    "Pipelines": ["PipelineStage"],
     "Weights": ["gathered", "full_state_dict"],
     "Checkpoints": ["save", "load", "checkpoint.latest", "checkpoint.wait"],
     "Reports": ["metrics", "explain", "plan", "Report"],

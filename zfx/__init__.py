@@ -12,9 +12,11 @@ if TYPE_CHECKING:
     from zfx.checkpoint import load, save
     from zfx.compiler import compile
     from zfx.integrations.deepspeed.entry import add_config_arguments, init_distributed, initialize  # noqa: F401
+    from zfx.integrations.pipelining import PipelineStage
     from zfx.report import Report, explain, metrics, plan
 
 __all__ = [
+    "PipelineStage",
     "Report",
     "compile",
     "explain",
@@ -33,6 +35,7 @@ sys.meta_path.insert(0, MovedModules())
 # Names load on first use, so that the launcher and `zfx --help` don't wait for torch, and extras stay optional.
 _HOMES = {
     "compile": "zfx.compiler",
+    "PipelineStage": "zfx.integrations.pipelining",
     **dict.fromkeys(("full_state_dict", "gathered"), "zfx.access"),
     **dict.fromkeys(("load", "save"), "zfx.checkpoint"),
     **dict.fromkeys(("Report", "explain", "metrics", "plan"), "zfx.report"),

@@ -18,6 +18,7 @@ from zfx.checkpoint.saving import wait_for
 from zfx.checkpoint.shards import Checkpoint
 from zfx.checkpoint.tensor_file import BLOCK_BYTES, Source
 from zfx.engine.compiled_model import Engine
+from zfx.engine.pipelines import Pipeline
 from zfx.errors import OptionError
 from zfx.runtime.interrupts import Hold
 
@@ -36,16 +37,17 @@ def load(
     Call it on every rank. `path` is a checkpoint, a folder of checkpoints (the latest is taken), a ZeRO checkpoint
     from DeepSpeed, a .safetensors file or a Hugging Face model folder. The loss scale and the random state are restored
     along with `optimizer`, which may be a list. With `strict=False`, tensors that only the model or only the
-    checkpoint has are skipped.
+    checkpoint has are skipped. Given a stage of a pipeline, it loads all stages.
     """
-    engine = Engine.of(model)
-    world = engine.world
+    pipeline = Pipeline.around(Engine.of(model))
+    world, engines = pipeline.world, pipeline.engines
     wait_for(world)
     with Hold() as hold, contextlib.ExitStack() as locks, torch.inference_mode(False), torch.no_grad():
         for _ in range(folder.ATTEMPTS):  # While another job saves, ranks may find different ones to be the latest.
             with on_all_ranks(world, "zfx.load"):
-                engine.store.check_health()
-                loader = Loader(as_path(path), engine, listed(optimizer), strict, locks)
+                for engine in engines:
+                    engine.store.check_health()
+                loader = Loader(as_path(path), pipeline, listed(optimizer), strict, locks)
             choices = world.sync.exchange(loader.choice, "zfx.load")
             if len(set(choices)) == 1:
                 break
@@ -53,12 +55,15 @@ def load(
             ranks = some([f"rank {choices.index(choice)} {choice}" for choice in dict.fromkeys(choices)])
             raise OptionError(f"The ranks disagree in zfx.load: {ranks}. Pass the same on every rank.")
         hold.patient = True
+        names = pipeline.from_each_place(set(loader.model.entries), "zfx.load")
+        loader.elsewhere = set().union(*names) - loader.model.entries.keys()
         for check in (loader.verify, loader.prepare):
             with on_all_ranks(world, "zfx.load"):
                 check()
-        engine.settle()
-        with engine.store.guarded():
-            world.device.finish()
+        for engine in engines:
+            engine.settle()
+            with engine.store.guarded():
+                engine.world.device.finish()
         try:
             # The optimizer comes first, since it takes in edits to the weights, which needs the other ranks.
             for part in (loader.load_training_state, loader.load_weights):
@@ -66,8 +71,9 @@ def load(
                     part()
         except CheckpointError as error:
             raise CheckpointError(f"{error} The model is partly loaded: load again before going on.") from error
-        engine.store.updates, engine.store.is_mid_update = 0, False
-        engine.settle()
+        for engine in engines:
+            engine.store.updates, engine.store.is_mid_update = 0, False
+            engine.settle()
     return loader.extra
 
 
@@ -75,13 +81,15 @@ class Loader:
     def __init__(
         self,
         path: Path,
-        engine: Engine,
+        pipeline: Pipeline,
         optimizers: list[torch.optim.Optimizer],
         strict: bool,
         locks: contextlib.ExitStack,
     ) -> None:
-        self.engine, self.optimizers, self.strict = engine, optimizers, strict
-        self.model = ModelState(engine)
+        self.pipeline, self.optimizers, self.strict = pipeline, optimizers, strict
+        self.engine, self.model = pipeline.engines[0], ModelState(pipeline.engines)
+        self.elsewhere: set[str] = set()
+        """The names that only other ranks' stages have."""
         self.checkpoint = _open(path, bool(optimizers), locks)
         self.path = path if self.checkpoint is None else self.checkpoint.path
         self.extra: Any = None
@@ -105,19 +113,22 @@ class Loader:
 
     def verify(self) -> None:
         if isinstance(self.checkpoint, Checkpoint):
-            self.checkpoint.verify(self.engine.world.rank, self.engine.world.size)
+            self.checkpoint.verify(self.pipeline.rank, self.pipeline.world.size)
 
     def prepare(self) -> None:
-        checkpoint, world = self.checkpoint, self.engine.world
+        checkpoint, own, size = self.checkpoint, self.pipeline.rank, self.pipeline.world.size
         if checkpoint is None:
-            self._match(pretrained.read_weights(self.path, self.engine.model, self.model.entries), spare_is_error=False)
+            entries = dict.fromkeys(self.elsewhere, torch.empty(0, device="meta")) | self.model.entries
+            stored = pretrained.read_weights(self.path, self.engine.model, entries)
+            stored = pretrained.with_tied_names(stored, self.engine.model) if self.pipeline.stages > 1 else stored
+            self._match(stored, spare_is_error=False)
             return
         if isinstance(checkpoint, DeepSpeedCheckpoint):
             self._match(checkpoint.weights(), spare_is_error=True)
             self.extra, self._module_state = checkpoint.extra, checkpoint.module_state
             self._loss_scale = checkpoint.loss_scale()
         else:
-            rank = world.rank if checkpoint.size == world.size else 0
+            rank = own if checkpoint.size == size else 0
             self._left_out, self._loss_scale = (
                 checkpoint.manifest.get("left_out", {}),
                 checkpoint.manifest["loss_scale"],
@@ -125,10 +136,10 @@ class Loader:
             self._match(checkpoint.weights(rank), spare_is_error=True)
             self.extra, self._module_state = (self._own(checkpoint, rank, part) for part in ("extra", "modules"))
             # A rank beyond those that saved keeps its own, so that no two draw the same numbers.
-            if self.optimizers and world.rank < checkpoint.size:
-                self._random_state = self._own(checkpoint, world.rank, "random")
+            if self.optimizers and own < checkpoint.size:
+                self._random_state = self._own(checkpoint, own, "random")
         if self.optimizers:
-            self._optimizer_loaders = loaders_for(checkpoint, self.optimizers, self.model)
+            self._optimizer_loaders = loaders_for(checkpoint, self.optimizers, self.model, self.pipeline.stages > 1)
 
     def _own(self, checkpoint: Checkpoint, rank: int, part: str) -> Any:
         def fetch(key: str) -> torch.Tensor:
@@ -155,13 +166,14 @@ class Loader:
                 untied.append(" and ".join(self.model.names[name]))
             else:
                 self._sources[name] = found[0]
-        spare = sorted(stored.keys() - {alias for names in self.model.names.values() for alias in names})
+        known = {alias for names in self.model.names.values() for alias in names} | self.elsewhere
+        spare, fits_in_part = sorted(stored.keys() - known), bool(self._sources or self.elsewhere & stored.keys())
         errors = {"has another shape or type for": misshapen, "has different values for the tied": untied}
         skipped = {"lacks": missing, "also has": spare}
-        if self.strict or not self._sources:
+        if self.strict or not fits_in_part:
             errors |= skipped if spare_is_error or missing else {}
         if any(errors.values()):
-            hint = "" if misshapen or untied or not self._sources else ", or pass strict=False to skip these"
+            hint = "" if misshapen or untied or not fits_in_part else ", or pass strict=False to skip these"
             raise CheckpointError(f"{self.path} doesn't fit the model: {_told(errors)}. Build the same model{hint}.")
         if any(skipped.values()) and self.engine.world.rank == 0:
             logger.warning("%s is loaded in part: %s.", self.path, _told(skipped))
@@ -170,15 +182,15 @@ class Loader:
         if not self.optimizers:
             return
         for loader in self._optimizer_loaders:
-            loader.load(self.engine)
-        scaler, saved = self.engine.store.scaler, self._loss_scale
-        if scaler is not None and saved is not None and scaler.rule.dynamic:
-            scaler.load_state_dict(saved)
+            loader.load(self.pipeline.engines)
+        for scaler in (engine.store.scaler for engine in self.pipeline.engines):
+            if scaler is not None and self._loss_scale is not None and scaler.rule.dynamic:
+                scaler.load_state_dict(self._loss_scale)
         if self._random_state is not None:
             set_random_state(self._random_state, self.engine.device)
 
     def load_weights(self) -> None:
-        release = page_releaser(self.engine, [])
+        release = page_releaser(self.pipeline.engines, [])
         for name, source in self._sources.items():
             fill(self.model.tensors[name], source, release)
         for name, module in self.model.modules_with_extra_state.items():

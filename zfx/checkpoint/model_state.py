@@ -24,27 +24,32 @@ logger = logging.getLogger("zfx")
 
 
 class ModelState:
-    """A model's tensors under their names in `state_dict()`. A tied tensor goes by its first name."""
+    """The tensors of a model, or of a rank's stages, under their names in `state_dict()`.
 
-    def __init__(self, engine: Engine) -> None:
-        model = engine.model
-        if not all(isinstance(parameter, Master) for parameter in model.parameters()):
+    A tied tensor goes by its first name.
+    """
+
+    def __init__(self, engines: list[Engine]) -> None:
+        models = [engine.model for engine in engines]
+        if not all(isinstance(parameter, Master) for model in models for parameter in model.parameters()):
             raise CheckpointError(
                 "The model has parameters that zfx.compile didn't shard. Save and load outside zfx.gathered and "
                 "forward, and finish building the model before compiling it."
             )
         names: dict[int, list[str]] = defaultdict(list)
-        self.entries = model.state_dict(keep_vars=True)
+        self.entries = {name: value for model in models for name, value in model.state_dict(keep_vars=True).items()}
         for name, value in self.entries.items():
             names[id(value)].append(name)
-        self.parameters = {names.setdefault(id(p), [name])[0]: p for name, p in engine.masters.items()}
-        self.buffers = {names[id(buffer)][0]: buffer for buffer in model.buffers() if id(buffer) in names}
+        masters = (pair for engine in engines for pair in engine.masters.items())
+        self.parameters = {names.setdefault(id(p), [name])[0]: p for name, p in masters}
+        self.buffers = {names[id(b)][0]: b for model in models for b in model.buffers() if id(b) in names}
         self.tensors = self.parameters | self.buffers
         self.names = {name: names[id(tensor)] for name, tensor in self.tensors.items()}
         self.formats = {name: found.description for name, p in self.parameters.items() if (found := packed_format(p))}
         """Of the quantized weights."""
         self.modules_with_extra_state = {
             name: module
+            for model in models
             for name, module in model.named_modules()
             if type(module).get_extra_state is not torch.nn.Module.get_extra_state
         }
@@ -54,9 +59,9 @@ class ModelState:
         return {alias: name for name, names in self.names.items() for alias in names[1:]}
 
 
-def page_releaser(engine: Engine, optimizers: list[Any]) -> Callable[[torch.Tensor], None]:
+def page_releaser(engines: list[Engine], optimizers: list[Any]) -> Callable[[torch.Tensor], None]:
     """Gives a function that drops the resident pages of the offload file, if any, that a local tensor is a view of."""
-    buffers = [buffer for state in engine.store.states for buffer in (state.weight, state.master)]
+    buffers = [b for engine in engines for state in engine.store.states for b in (state.weight, state.master)]
     buffers += [b for each in optimizers if isinstance(each, GraphOptimizer) for b in each.moment_buffers()]
     files = {buffer.tensor.untyped_storage().data_ptr(): buffer.file for buffer in buffers if buffer.file is not None}
 

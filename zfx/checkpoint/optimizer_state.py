@@ -10,6 +10,7 @@ from zfx.checkpoint.deepspeed_zero import DeepSpeedCheckpoint
 from zfx.checkpoint.errors import CheckpointError, some
 from zfx.checkpoint.model_state import ModelState, fill, local_rows, page_releaser
 from zfx.checkpoint.shards import Checkpoint, RankWriter
+from zfx.checkpoint.stages import names_in, narrowed
 from zfx.checkpoint.tensor_file import Source
 from zfx.engine.compiled_model import Engine, engine_of
 from zfx.errors import OptionError
@@ -68,10 +69,10 @@ def _named_groups(optimizer: torch.optim.Optimizer, model: ModelState) -> list[d
 
 
 def describe_optimizer(optimizer: torch.optim.Optimizer, model: ModelState, writer: RankWriter) -> dict[str, Any]:
-    def encoded(entries: dict[Any, Any], where: str) -> dict[str, Any]:
+    def encoded(entries: dict[Any, Any], where: str, store: Any = writer.add_setting) -> dict[str, Any]:
         if not all(isinstance(key, str) for key in entries):
             raise OptionError(f"Can't save {where}, whose keys aren't all strings.")
-        return {key: values.encode(entries[key], f"{where}/{key}", writer.add_common) for key in sorted(entries)}
+        return {key: values.encode(entries[key], f"{where}/{key}", store) for key in sorted(entries)}
 
     groups, state, kind = [], {}, _kind(optimizer)
     for number, (group, members) in enumerate(
@@ -85,7 +86,7 @@ def describe_optimizer(optimizer: torch.optim.Optimizer, model: ModelState, writ
             if entry and (kind != "SGD" or float(entry.pop("step", 1))):
                 coded = optimizer.coded(parameter) if isinstance(optimizer, GraphOptimizer) else {}
                 codes = {spec: entry.pop(key_of(spec)) for spec in coded}
-                state[name] = encoded(entry, f"optimizer/{name}")
+                state[name] = encoded(entry, f"optimizer/{name}", writer.add_common)
                 for spec, binding in coded.items():
                     key = writer.add_common(codes[spec], f"optimizer/{name}/{spec.name}", _decoded(binding, spec))
                     state[name][spec.name] = {"tensor": key}
@@ -112,9 +113,15 @@ def _encode(binding: Binding, spec: StateSpec, source: Source, first: int) -> No
 
 
 def loaders_for(
-    checkpoint: Checkpoint | DeepSpeedCheckpoint, optimizers: list[torch.optim.Optimizer], model: ModelState
+    checkpoint: Checkpoint | DeepSpeedCheckpoint,
+    optimizers: list[torch.optim.Optimizer],
+    model: ModelState,
+    in_pipeline: bool,
 ) -> list["OptimizerLoader"]:
-    """Pairs each optimizer with the saved one that fits it, in whatever order. It changes nothing."""
+    """Pairs each optimizer with the saved one that fits it, in whatever order. It changes nothing.
+
+    In a pipeline each has only a part of a saved one.
+    """
 
     def refusal(misfit: str | None) -> CheckpointError:
         return CheckpointError(
@@ -129,15 +136,20 @@ def loaders_for(
     else:
         described = checkpoint.manifest["optimizer"] or []
         saved = list(described) if isinstance(described, list) else [described]
-    if len(saved) != len(optimizers):
+    if not saved or (len(saved) != len(optimizers) and not in_pipeline):
         raise refusal(f"it was saved with {len(saved)}, not {len(optimizers)}" if saved else "it was saved without one")
     loaders = []
     for optimizer in optimizers:
-        candidates = [OptimizerLoader(checkpoint, optimizer, model, description) for description in saved]
+        parts = [narrowed(each, [*_named_groups(optimizer, model)]) for each in saved] if in_pipeline else saved
+        candidates = [OptimizerLoader(checkpoint, optimizer, model, description) for description in parts]
         if (loader := next((each for each in candidates if each.misfit() is None), None)) is None:
             raise refusal(candidates[0].misfit())
-        del saved[candidates.index(loader)]
+        if not in_pipeline:
+            del saved[candidates.index(loader)]
         loaders.append(loader)
+    taken = {name for loader in loaders for name in names_in(loader.saved)}
+    if left := sorted({name for each in saved for name in names_in(each) if name in model.parameters} - taken):
+        raise refusal(f"it also has {some(left)}")
     return loaders
 
 
@@ -173,15 +185,15 @@ class OptimizerLoader:
         key = values.tensor_key(tree)
         return None if key is None else self.checkpoint.source(key)
 
-    def load(self, engine: Engine) -> None:
-        optimizer = self.optimizer
+    def load(self, engines: list[Engine]) -> None:
+        optimizer, device = self.optimizer, engines[0].device
         for group, saved in zip(optimizer.param_groups, self.saved["groups"], strict=True):
             for key, tree in saved["options"].items():
                 if isinstance(group.get(key), torch.Tensor):  # A scheduler or a captured graph may refer to it.
                     group[key].copy_(torch.as_tensor(self._read(tree)))
                 else:
                     group[key] = self._read(tree)
-        optimizer.state.update({key: self._read(tree, engine.device) for key, tree in self.saved["shared"].items()})
+        optimizer.state.update({key: self._read(tree, device) for key, tree in self.saved["shared"].items()})
         in_buffers = []
         for group, members in zip(optimizer.param_groups, self.groups, strict=True):
             for name, parameter in members.items():
@@ -194,7 +206,7 @@ class OptimizerLoader:
                     optimizer.state[parameter] = {k: self._new(k, tree, parameter, group) for k, tree in entry.items()}
         if isinstance(optimizer, GraphOptimizer):
             optimizer.materialize_state([parameter for parameter, _ in in_buffers])
-            release = page_releaser(engine, [optimizer])
+            release = page_releaser(engines, [optimizer])
             for parameter, entry in in_buffers:
                 self._fill_views(optimizer, parameter, entry, release)
 

@@ -41,6 +41,12 @@ def read_weights(path: Path, model: torch.nn.Module, entries: Mapping[str, Any])
     return sources
 
 
+def with_tied_names(stored: dict[str, Source], model: torch.nn.Module) -> dict[str, Source]:
+    """transformers stores a tied weight once, and a pipeline's stage may know it only by another of its names."""
+    ties = vars(model).get("all_tied_weights_keys", {}).items()
+    return {name: stored[other] for pair in ties for name, other in (pair, pair[::-1]) if other in stored} | stored
+
+
 def _open(path: Path) -> dict[str, Source]:
     if path.is_dir():
         path = next((path / name for name in (SINGLE, INDEX) if (path / name).exists()), path)

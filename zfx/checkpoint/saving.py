@@ -17,15 +17,18 @@ from typing import Any
 
 import torch
 
-from zfx.checkpoint import folder
+from zfx.checkpoint import folder, values
 from zfx.checkpoint.errors import CheckpointError, as_path, disk_errors, on_all_ranks, some
 from zfx.checkpoint.locks import new_job
 from zfx.checkpoint.model_state import ModelState, config_files, page_releaser, random_state
 from zfx.checkpoint.optimizer_state import Optimizers, describe_optimizer, listed
 from zfx.checkpoint.shards import RankWriter
+from zfx.checkpoint.stages import merged
 from zfx.engine.compiled_model import Engine
+from zfx.engine.pipelines import Pipeline
 from zfx.environment import SAVING_VARIABLE
 from zfx.errors import OptionError, ZfxError
+from zfx.parameters.parts import shard_axis
 from zfx.runtime import interrupts
 from zfx.runtime.comm.groups import World
 from zfx.runtime.comm.rank_sync import digest
@@ -53,21 +56,30 @@ def save(
     whose names differ from this one's in their last number, as step-100 does from step-200.
 
     `optimizer` may be a list. With `exclude_frozen`, parameters that don't require a gradient are left out, and `load`
-    leaves them as the model has them.
+    leaves them as the model has them. Given a stage of a pipeline, it saves all stages.
     """
-    engine = Engine.of(model)
-    world = engine.world
+    pipeline = Pipeline.around(Engine.of(model))
+    world = pipeline.world
     with interrupts.Hold() as hold, torch.inference_mode(False), torch.no_grad():
-        _meet(engine, path)
+        _meet(pipeline, path)
         hold.patient = True
         wait_for(world)
         with on_all_ranks(world, "zfx.save"):
             target = as_path(path)
             _check_keep(keep, target)
-            writer, description = _collect(engine, listed(optimizer), extra, exclude_frozen)
+            writer, description, own = _collect(pipeline, listed(optimizer), exclude_frozen)
+            lent = _portable(own) if world is not pipeline.inner and pipeline.inner.rank == 0 else None
         facts = {"the path": str(target), "background": bool(background), "keep": keep}
-        facts |= {"having an optimizer": len(listed(optimizer)), "the number of steps taken": engine.store.updates}
-        _require_agreement(world, facts | writer.common)
+        _require_agreement(world, facts | {"having an optimizer": len(listed(optimizer))})
+        others = [state for state in pipeline.from_each_place(lent, "zfx.save") if state is not None]
+        with on_all_ranks(world, "zfx.save"):
+            # As without a pipeline, each rank's file has the buffers and the module state of the whole model.
+            own = {part: {k: v for state in (*others, own) for k, v in state[part].items()} for part in own}
+            writer.add_own_values(**own, random=random_state(world.device.torch_device), extra=extra)
+        with on_all_ranks(world, "zfx.save"):
+            steps = [engine.store.updates for engine in pipeline.engines]
+            _require_agreement(pipeline.inner, {"the number of steps taken": steps} | writer.common)
+        description = merged(pipeline.from_each_place(description, "zfx.save"))
         job = Save(world, target, writer, description, keep)
         try:
             job.create_folder()
@@ -83,17 +95,18 @@ def save(
             job.finish()
 
 
-def _meet(engine: Engine, path: object) -> None:
+def _meet(pipeline: Pipeline, path: object) -> None:
     """Returns once all ranks are here, which after a signal may take some of them the rest of a phase."""
     if interrupts.is_forced():
         refusal = CheckpointError(
             "zfx.save was called by a signal handler in the middle of a step, after a second Ctrl-C or because another "
             "rank didn't answer. Nothing is saved: resume from the last checkpoint."
         )
-        engine.world.sync.give_up(refusal)
+        pipeline.give_up(refusal)
         raise refusal
-    engine.backward.end_failed_pass()
-    engine.world.sync.together("zfx.save", saves=repr(path))
+    for engine in pipeline.engines:
+        engine.backward.end_failed_pass()
+    pipeline.world.sync.together("zfx.save", saves=repr(path))
 
 
 def wait() -> None:
@@ -117,36 +130,54 @@ def _check_keep(keep: Any, path: Path) -> None:
 
 
 def _collect(
-    engine: Engine, optimizers: list[Any], extra: Any, exclude_frozen: bool
-) -> tuple[RankWriter, dict[str, Any]]:
-    with engine.store.guarded():
-        engine.world.device.finish()
-    if engine.store.is_mid_update:
-        raise CheckpointError(
-            "optimizer.step() has begun and not ended, so some weights may be updated and others not. Nothing is "
-            "saved: save between steps, or resume from the last checkpoint."
-        )
-    model, scaler = ModelState(engine), engine.store.scaler
-    writer = RankWriter(engine.world.rank, engine.world.size, page_releaser(engine, optimizers))
+    pipeline: Pipeline, optimizers: list[Any], exclude_frozen: bool
+) -> tuple[RankWriter, dict[str, Any], dict[str, dict[str, Any]]]:
+    """Also gives the state that is this rank's own."""
+    engines = pipeline.engines
+    for engine in engines:
+        with engine.store.guarded():
+            engine.world.device.finish()
+        if engine.store.is_mid_update:
+            raise CheckpointError(
+                "optimizer.step() has begun and not ended, so some weights may be updated and others not. Nothing is "
+                "saved: save between steps, or resume from the last checkpoint."
+            )
+    model, scaler = ModelState(engines), engines[0].store.scaler
+    writer = RankWriter(pipeline.rank, pipeline.world.size, pipeline.inner.size, page_releaser(engines, optimizers))
     kept = {name: tensor for name, tensor in model.parameters.items() if tensor.requires_grad or not exclude_frozen}
     left_out = {name: list(tensor.shape) for name, tensor in model.parameters.items() if name not in kept}
-    parameters = {name: writer.add_common(tensor, f"model/{name}") for name, tensor in kept.items()}
-    quantized = {name: kind for name, kind in model.formats.items() if name in kept}
-    described = [describe_optimizer(optimizer, model, writer) for optimizer in optimizers]
     description = {
-        "parameters": parameters,
+        "parameters": {name: writer.add_common(tensor, f"model/{name}") for name, tensor in kept.items()},
         "aliases": {alias: name for alias, name in model.aliases.items() if name not in left_out},
         "frozen": [name for name, tensor in kept.items() if not tensor.requires_grad],
-        **({"quantized": quantized} if quantized else {}),
-        **({"left_out": left_out} if left_out else {}),
-        "optimizer": described if len(described) > 1 else next(iter(described), None),
+        "quantized": {name: kind for name, kind in model.formats.items() if name in kept},
+        "left_out": left_out,
+        "optimizer": [(describe_optimizer(each, model, writer), _stages_in(each, pipeline)) for each in optimizers],
         "loss_scale": None if scaler is None else scaler.state_dict(),
-        "configs": config_files(engine.model),
+        "configs": config_files(engines[0].model),
         "tensors": writer.common,
     }
     module_state = {name: module.get_extra_state() for name, module in model.modules_with_extra_state.items()}
-    writer.add_own_values(buffers=model.buffers, modules=module_state, random=random_state(engine.device), extra=extra)
-    return writer, description
+    return writer, description, {"buffers": model.buffers, "modules": module_state}
+
+
+def _stages_in(optimizer: torch.optim.Optimizer, pipeline: Pipeline) -> set[int]:
+    members = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    stages = {index for index, engine in pipeline.parts.items() if not members.isdisjoint(engine.weights.names)}
+    return stages or set(pipeline.parts)
+
+
+def _portable(state: Any) -> Any:
+    """A copy for the ranks of other stages."""
+    tensors: list[torch.Tensor] = []
+
+    def store(tensor: torch.Tensor, name: str) -> str:
+        if shard_axis(tensor) is not None:
+            raise OptionError(f"Can't save {name} from a pipeline, since it is sharded: use its full_tensor().")
+        tensors.append(tensor.detach().to("cpu", copy=True))
+        return str(len(tensors) - 1)
+
+    return values.decode(values.encode(state, "the stage", store), lambda key: tensors[int(key)])
 
 
 def _require_agreement(world: World, facts: dict[str, Any]) -> None:
@@ -166,7 +197,7 @@ def _ask_launcher_to_wait(stack: contextlib.ExitStack) -> None:
 
 def _snapshot(writer: RankWriter) -> bool:
     try:
-        require_host_memory(writer.nbytes * min(writer.size, int(os.environ.get("LOCAL_WORLD_SIZE", writer.size))))
+        require_host_memory(writer.nbytes * min(writer.files, int(os.environ.get("LOCAL_WORLD_SIZE", writer.files))))
     except ZfxError:
         logger.warning("Host memory has no room for a copy of the state, so this save runs in the foreground.")
         return False
@@ -225,8 +256,8 @@ class Save:
 
     def run(self) -> None:
         try:
-            receipt = self._receipt(self.world.rank)
-            contents = [self.writer.write(self.shards, self.place), self.description if self.world.rank == 0 else None]
+            receipt = self._receipt(self.writer.number)
+            contents = [self.writer.write(self.shards, self.place), None if self.writer.number else self.description]
             folder.write_atomically(receipt, json.dumps(contents).encode(), receipt.with_suffix(".draft"))
             self._commit_if_last()
         except BaseException as error:

@@ -18,6 +18,7 @@ from zfx.checkpoint.tensor_file import DTYPE_NAMES, DTYPES, Fingerprint, Source,
 from zfx.errors import OptionError
 from zfx.ir.layout import Slot
 from zfx.parameters.parts import Part, is_contiguous_part, part_of, shard_axis
+from zfx.runtime.comm.rank_sync import digest
 
 
 def _own_values_key(rank: int) -> str:
@@ -27,8 +28,11 @@ def _own_values_key(rank: int) -> str:
 class RankWriter:
     """Collects one rank's file. A *common* tensor is split among the files, and an *own* one is kept whole."""
 
-    def __init__(self, rank: int, size: int, release: Callable[[torch.Tensor], None]) -> None:
-        self.rank, self.size, self._release = rank, size, release
+    def __init__(self, number: int, files: int, size: int, release: Callable[[torch.Tensor], None]) -> None:
+        """It writes file `number` of `files`. Each `size` of them in a row share their tensors, as a stage's do."""
+        self.number, self.files, self.size, self._release = number, files, size, release
+        self.rank = number % size
+        self._first = number - self.rank
         self.common: dict[str, dict[str, Any]] = {}
         self._turns: collections.Counter[range] = collections.Counter()
         """How many bytes each replica's files have been given."""
@@ -49,8 +53,8 @@ class RankWriter:
             replicas = (files[first : first + part.slot.ways] for first in files[:: part.slot.ways])
             files = min(replicas, key=self._turns.__getitem__)
             self._turns[files] += part.slot.numel * local.itemsize
-        if part.slot.flat or len(files) < self.size:
-            entry["split"] = {"first": files.start, "ways": len(files), "flat": part.slot.flat}
+        if part.slot.flat or len(files) < self.files:
+            entry["split"] = {"first": self._first + files.start, "ways": len(files), "flat": part.slot.flat}
         if local.numel() and self.rank in files and (part.slot.shape or self.rank == 0):
             self._add(key, local, part.number * part.slot.rows_per_rank)
             if values is not None:
@@ -59,17 +63,22 @@ class RankWriter:
                 )
         return key
 
+    def add_setting(self, tensor: torch.Tensor, name: str) -> str:
+        """A common tensor that other stages may have under the same name. Their keys are equal if their values are."""
+        suffix = f"-{digest(self._local(tensor, name).tolist()):x}" if self.size < self.files else ""
+        return self.add_common(tensor, name + suffix)
+
     def add_own(self, tensor: torch.Tensor, name: str) -> str:
         if shard_axis(tensor) is not None:
-            return self.add_common(tensor, name)
-        key = self._unused(f"rank-{self.rank}/{name}")
+            return self.add_common(tensor, f"from-{self._first}/{name}" if self._first else name)
+        key = self._unused(f"rank-{self.number}/{name}")
         self._add(key, self._local(tensor, name), 0)
         return key
 
     def add_own_values(self, **parts: Any) -> None:
         trees = {name: values.encode(part, name, self.add_own) for name, part in parts.items()}
         text = bytearray(json.dumps(trees).encode())
-        self._add(_own_values_key(self.rank), torch.frombuffer(text, dtype=torch.uint8), 0)
+        self._add(_own_values_key(self.number), torch.frombuffer(text, dtype=torch.uint8), 0)
 
     def _local(self, tensor: torch.Tensor, name: str) -> torch.Tensor:
         if isinstance(tensor, DTensor):
@@ -105,7 +114,7 @@ class RankWriter:
         pieces, self._pieces = self._pieces, {}
         # This is how torch.distributed.checkpoint marks the pieces of a tensor in safetensors files.
         metadata = {"DCP_VERSION": "1.0", "DCP_SHARDING_INFO": json.dumps(self._offsets)}
-        return write_file(folder.rank_file(shards, self.rank), pieces, metadata | {folder.PLACE: str(place)})
+        return write_file(folder.rank_file(shards, self.number), pieces, metadata | {folder.PLACE: str(place)})
 
 
 class Checkpoint:

@@ -48,6 +48,14 @@ class Backward:
         if (current := self._pass) is not None and not torch_private.in_backward():
             current.fail()
 
+    def reduce_local_sums(self) -> None:
+        """Completes the gradients without a further backward. All ranks call it."""
+        engine = self.engine
+        with engine.store.guarded():
+            with Span(engine.world.sync, End.BACKWARD, "the reduction of gradients", collective=True):
+                engine.buckets.reduce_local_sums()
+            engine.buckets.show_gradients()
+
     def close(self) -> None:
         store = self.engine.store
         assert self.call_scope is not None

@@ -1,0 +1,5 @@
+"""Compiled models as the stages of `torch.distributed.pipelining`."""
+
+from zfx.integrations.pipelining.stage import PipelineStage
+
+__all__ = ["PipelineStage"]
