@@ -10,6 +10,7 @@ import sys
 import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
 from typing import Any, NoReturn
 
 import torch
@@ -215,29 +216,29 @@ def group_count() -> int:
     return len(torch.distributed.distributed_c10d._world.pg_names)
 
 
-def _locals_of_caller(module: str, function: str) -> dict[str, Any] | None:
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_name == function)
-    return next((frame.f_locals for frame in frames if frame.f_globals.get("__name__") == module), None)
+def _caller(module: str, function: str) -> FrameType | None:
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)) if frame.f_code.co_name == function)
+    return next((frame for frame in frames if frame.f_globals.get("__name__") == module), None)
 
 
 def running_clip() -> tuple[list[Any], float] | None:
     """The parameters and the order of the norm, within `clip_grad_norm_`."""
-    call = _locals_of_caller("torch.nn.utils.clip_grad", "clip_grad_norm_")
-    return None if call is None else (call["parameters"], float(call["norm_type"]))
+    frame = _caller("torch.nn.utils.clip_grad", "clip_grad_norm_")
+    return None if frame is None else (frame.f_locals["parameters"], float(frame.f_locals["norm_type"]))
 
 
 class ScheduleStep:
     """A `step` of one of torch's pipeline schedules, which shows its stages the inputs only after they have begun."""
 
-    def __init__(self, call: dict[str, Any]) -> None:
-        self._call, self.schedule = call, call["self"]
+    def __init__(self, frame: FrameType) -> None:
+        self.frame, self._call, self.schedule = frame, frame.f_locals, frame.f_locals["self"]
         self.stages: list[Any] = getattr(self.schedule, "_stages", None) or [self.schedule._stage]
         self.count: int = self.schedule._n_microbatches
 
     @staticmethod
     def running() -> "ScheduleStep | None":
-        call = _locals_of_caller("torch.distributed.pipelining.schedules", "step")
-        return None if call is None else ScheduleStep(call)
+        frame = _caller("torch.distributed.pipelining.schedules", "step")
+        return None if frame is None else ScheduleStep(frame)
 
     def microbatches(self) -> list[tuple[Any, Any]]:
         """The args and kwargs of each. From torch 2.14 the user may have split them."""

@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from zfx.errors import OptionError
+from zfx.errors import CollectiveError, OptionError
 from zfx.runtime.comm.groups import World
-from zfx.runtime.comm.rank_sync import lost_contact
+from zfx.runtime.comm.rounds import hang_up, lost_contact
+from zfx.runtime.interrupts import Hold
 
 if TYPE_CHECKING:
     from zfx.engine.compiled_model import Engine
@@ -22,12 +23,15 @@ Value = TypeVar("Value")
 
 
 class Pipeline:
-    def __init__(self, world: World, inner: World, leaders: list[int], place: int, stages: int) -> None:
+    def __init__(self, world: World, inner: World, leaders: list[int], pipe: Any, stages: int) -> None:
         self.world, self.inner = world, inner
         """The ranks of all stages, and those that share this rank's."""
-        self.leaders, self.place = leaders, place
-        """For each place in torch's pipeline group, the first rank in `world` that has its stages. And this rank's."""
-        self.stages = stages
+        self.pipe, self.place, self.stages = pipe, 0 if pipe is None else pipe.rank(), stages
+        """torch's pipeline group, whose ranks are the *places*."""
+        self.leaders = leaders
+        """For each place, the first rank in `world` that has its stages."""
+        self.chunks_left = 0
+        """How often this rank's stages have yet to finish a micro-batch in the schedule's step."""
         self.parts: dict[int, Engine] = {}
         """This rank's stages, by index."""
 
@@ -35,9 +39,9 @@ class Pipeline:
     def around(engine: "Engine") -> "Pipeline":
         """A model that is no stage is a pipeline of one."""
         if engine.pipeline is not None:
-            engine.pipeline.require_all_stages()
+            engine.pipeline.check()
             return engine.pipeline
-        alone = Pipeline(engine.world, engine.world, [0], 0, 1)
+        alone = Pipeline(engine.world, engine.world, [0], None, 1)
         alone.parts[0] = engine
         return alone
 
@@ -54,7 +58,16 @@ class Pipeline:
     def is_complete(self) -> bool:
         return len(self.parts) * len(self.leaders) == self.stages
 
-    def require_all_stages(self) -> None:
+    def check(self) -> None:
+        """Comes before the ranks meet."""
+        if self.chunks_left:
+            self.give_up(
+                error := CollectiveError(
+                    "A step of the pipeline's schedule has begun and not ended, and other stages wait for its tensors. "
+                    "Make this call between steps. If the step failed, start again from the last checkpoint."
+                )
+            )
+            raise error
         if not self.is_complete:
             raise OptionError(
                 f"Only {len(self.parts) * len(self.leaders)} of the pipeline's {self.stages} stages exist: make each "
@@ -76,7 +89,7 @@ class Pipeline:
 
     def meet(self, doing: str, given: Collection["Engine"], needs_all: bool) -> None:
         """Comes before a call on the parameters of `given`, which `needs_all` stages if one decision spans them."""
-        self.require_all_stages()
+        self.check()
         self.world.sync.together(doing)
         if not needs_all or len(self.parts) == 1:
             return
@@ -123,13 +136,17 @@ class Pipeline:
         return self.scales_loss and bool(self.other_squares({e: e.buckets.measure({}) for e in engines}, []).isinf())
 
     def total_norm(self, own: torch.Tensor, order: float, owners: list[Any]) -> torch.Tensor:
-        self.meet("clip_grad_norm_", owners, needs_all=True)
-        norms = self._numbers_of_places(own)
+        with Hold():
+            self.meet("clip_grad_norm_", owners, needs_all=True)
+            norms = self._numbers_of_places(own)
         return (norms.sum() if order == 0 else torch.linalg.vector_norm(norms, order)).to(own)
 
     def give_up(self, cause: BaseException) -> None:
+        """The other ranks raise at once, rather than at their timeout."""
         for world in (self.inner, self.world):
             world.sync.give_up(cause)
+        if self.pipe is not None and "gloo" in dist.get_backend_config(self.pipe):
+            hang_up(self.pipe)
 
 
 def meet_at_step(engines: Collection["Engine"], clips: bool) -> Pipeline | None:

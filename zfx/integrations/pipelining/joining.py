@@ -33,7 +33,7 @@ def join(module: torch.nn.Module, index: int, count: int, device: torch.device, 
     engine, lines = _ranks_of_places(module, group)
     world = _world_of(lines, engine, group)
     leaders = [list(world.hosts).index(line[0]) for line in lines]
-    pipeline = Pipeline(world, engine.world, leaders, group.rank(), count)
+    pipeline = Pipeline(world, engine.world, leaders, group, count)
     if earlier is not None and earlier.stages == count and index not in earlier.parts:
         pipeline.parts = dict(earlier.parts)
     pipeline.parts[index] = engine

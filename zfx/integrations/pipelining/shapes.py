@@ -2,10 +2,12 @@
 comparing its micro-batches with those that the buffers were made for."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 
 from zfx import torch_private
 from zfx.capture.trees import map_tensors
@@ -40,6 +42,36 @@ def common_shapes(step: torch_private.ScheduleStep) -> tuple[Shapes, Shapes]:
             f"Make its size a multiple of {step.count}, by padding it or with drop_last=True."
         )
     return first
+
+
+class Given(NamedTuple):
+    """The shapes of a stage's `input_args` and `output_args`."""
+
+    inputs: Shapes | None
+    outputs: Shapes | None
+
+    @staticmethod
+    def of(*examples: Any) -> "Given":
+        return Given(*(None if each is None else shapes_of(each) for each in examples))
+
+
+def given_along(pipe: Any, own: dict[int, Given]) -> list[Given]:
+    """Those of all stages, in order. All ranks of torch's group call it."""
+    places: list[Any] = [None] * pipe.size()
+    with torch.inference_mode(False):
+        dist.all_gather_object(places, own, group=pipe)
+    return [given for _, given in sorted(pair for place in places for pair in place.items())]
+
+
+def check_given(stages: list[Given]) -> None:
+    if len({given.inputs is None for given in stages}) > 1:
+        raise OptionError("Only some stages have input_args: give them to all, or to none.")
+    for index, (before, after) in enumerate(itertools.pairwise(stages)):
+        if before.outputs and after.inputs and before.outputs != after.inputs:
+            raise OptionError(
+                f"The output_args of stage {index} are {', '.join(before.outputs)}, but the input_args of the next are "
+                f"{', '.join(after.inputs)}: give them the same."
+            )
 
 
 class _Rehearsed(torch.nn.Module):

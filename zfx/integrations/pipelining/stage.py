@@ -14,9 +14,17 @@ from zfx.engine.compiled_model import Engine
 from zfx.engine.pipelines import Pipeline
 from zfx.errors import OptionError, ZfxError
 from zfx.integrations.pipelining.joining import DOING, join
-from zfx.integrations.pipelining.shapes import common_shapes, described, inferring, shapes_of
+from zfx.integrations.pipelining.shapes import (
+    Given,
+    check_given,
+    common_shapes,
+    described,
+    given_along,
+    inferring,
+    shapes_of,
+)
 from zfx.integrations.pipelining.ties import refuse_declared_ties, warn_of_likely_ties
-from zfx.runtime.comm.rounds import hang_up
+from zfx.runtime.interrupts import Hold
 
 
 class PipelineStage(pipelining.PipelineStage):
@@ -39,10 +47,9 @@ class PipelineStage(pipelining.PipelineStage):
         dw_builder: Callable[[], Callable[..., None]] | None = None,
         **more: Any,
     ) -> None:
-        self._pipe = dist.group.WORLD if group is None else group
-        if self._pipe is None:
+        if not dist.is_initialized():
             raise OptionError("A pipeline needs a process group: start the script with zfx run or torchrun.")
-        pipeline = join(submodule, stage_index, num_stages, device, self._pipe)
+        pipeline = join(submodule, stage_index, num_stages, device, dist.group.WORLD if group is None else group)
         self._engine = Engine.of(submodule)
         with pipeline.world.all_or_none(DOING):
             refuse_declared_ties(pipeline)
@@ -51,13 +58,14 @@ class PipelineStage(pipelining.PipelineStage):
         # A compiled backward gives both kinds of gradient at once. With a builder, torch runs it for the inputs' step.
         more |= {"group": group, "dw_builder": dw_builder or _nothing_left}
         super().__init__(submodule, stage_index, num_stages, device, input_args, output_args, **more)
-        self._given_shapes = None if input_args is None else shapes_of(input_args)
+        self._given = Given.of(input_args, output_args)
         self._prepared_for: Any = None
         self._inference = contextlib.ExitStack()
 
     @property
     def _pipeline(self) -> Pipeline:
-        return Pipeline.around(self._engine)
+        assert self._engine.pipeline is not None
+        return self._engine.pipeline
 
     # The beginning of a step.
 
@@ -67,7 +75,17 @@ class PipelineStage(pipelining.PipelineStage):
         if (step := torch_private.ScheduleStep.running()) is not None:
             stages = [stage for stage in step.stages if isinstance(stage, PipelineStage)]
             if self is stages[-1]:
-                self._begin(step, stages)
+                self._pipeline.check()
+                # A handler that raised midway would leave the other stages waiting. It runs after the next zfx call.
+                hold = Hold(during=step.frame)
+                try:
+                    self._begin(step, stages)
+                except BaseException:
+                    hold.release()
+                    raise
+                self._pipeline.chunks_left = step.count * len(stages)
+                if not self.has_backward:  # No such call may follow.
+                    hold.release()
 
     def _begin(self, step: torch_private.ScheduleStep, stages: list["PipelineStage"]) -> None:
         """Nothing has been sent yet, so after an error here all ranks can go on with another batch."""
@@ -82,12 +100,14 @@ class PipelineStage(pipelining.PipelineStage):
             is_ready = False
         if world.sync.vote(0, 1, is_ready, doing) and is_ready:
             return
+        given = given_along(self._pipeline.pipe, {stage.stage_index: stage._given for stage in stages})
         with world.all_or_none(doing):
             if {stage._engine for stage in stages} != set(self._pipeline.engines) or len(stages) < len(step.stages):
                 raise OptionError("The schedule must have all of this rank's stages of one pipeline, and no others.")
             refuse_declared_ties(self._pipeline)
+            check_given(given)
             needs = [stage._needs(step) for stage in stages]
-        step.start_anew([stage for stage in stages if stage._given_shapes is None])
+        step.start_anew([stage for stage in stages if stage._given.inputs is None])
         inference = contextlib.ExitStack()
         for stage, need in zip(stages, needs, strict=True):
             stage._prepared_for, stage._inference = need, inference
@@ -96,9 +116,9 @@ class PipelineStage(pipelining.PipelineStage):
     def _needs(self, step: torch_private.ScheduleStep) -> Any:
         """All that torch's buffers depend on."""
         args, kwargs = common_shapes(step)
-        if self.is_first and self._given_shapes not in (None, args):
+        if self.is_first and self._given.inputs not in (None, args):
             raise OptionError(
-                f"A micro-batch is {', '.join(args)}, but input_args is {', '.join(self._given_shapes or ())}. Leave "
+                f"A micro-batch is {', '.join(args)}, but input_args is {', '.join(self._given.inputs or ())}. Leave "
                 "out input_args and output_args, so that shapes are inferred whenever they change."
             )
         with torch_private.without_torch_function():
@@ -118,6 +138,8 @@ class PipelineStage(pipelining.PipelineStage):
                     f"Stage {self.stage_index} gives {', '.join(sent)}, but the next has room for {', '.join(room)}. "
                     "Its outputs must fit output_args, if given, and their shapes must not depend on values."
                 )
+        if not self.has_backward:
+            self._finish_chunk()
         return output
 
     def _run(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -145,7 +167,9 @@ class PipelineStage(pipelining.PipelineStage):
         if (scaler := self._engine.store.scaler) is not None:
             scaler.was_used = True
         with self._failing_together(), contextlib.nullcontext() if reduces else self._engine.no_sync():
-            return super().backward_maybe_with_nosync(backward_type, bwd_kwargs, last_backward)
+            gradients = super().backward_maybe_with_nosync(backward_type, bwd_kwargs, last_backward)
+        self._finish_chunk()
+        return gradients
 
     def perform_reduce_grad(self, grad_scale_factor: int) -> None:
         self.scale_grads(grad_scale_factor)
@@ -158,15 +182,16 @@ class PipelineStage(pipelining.PipelineStage):
                 self._engine.backward.reduce_local_sums()
             super().scale_grads(grad_scale_factor)
 
+    def _finish_chunk(self) -> None:
+        self._pipeline.chunks_left = max(self._pipeline.chunks_left - 1, 0)
+
     @contextlib.contextmanager
     def _failing_together(self) -> Iterator[None]:
-        """The other stages wait for this one's tensors. They raise at once, rather than at their timeout."""
+        """The other stages wait for this one's tensors."""
         try:
             yield
         except BaseException as error:
             self._pipeline.give_up(error)
-            if "gloo" in dist.get_backend_config(self._pipe):
-                hang_up(self._pipe)
             raise
 
 

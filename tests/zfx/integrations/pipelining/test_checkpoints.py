@@ -1,5 +1,7 @@
 """One checkpoint holds the whole model, whatever its cuts."""
 
+import signal
+
 import pytest
 import safetensors.torch
 import torch
@@ -106,3 +108,21 @@ def own_options(path):
 
 def test_each_stage_gets_its_own_options_and_extra_back(ranks, tmp_path):
     ranks(2).run(own_options, tmp_path, timeout=60)
+
+
+def interrupted(path):
+    run, reference = Run(stage=1), seeded(chain)
+    optimizer = optimizer_for(run.parts)
+    hook = run.parts[0].register_forward_hook(lambda *_: signal.raise_signal(signal.SIGUSR1))
+    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        run.train(optimizer, range(2))
+    signal.signal(signal.SIGUSR1, before)
+    hook.remove()
+    zfx.save(path, run.parts[0], optimizer)
+    plain_step(reference, optimizer_for([reference], family=torch.optim), batch(0))
+    run.assert_equals(reference)
+
+
+def test_a_signal_within_a_step_waits_for_the_update(ranks, tmp_path):
+    ranks(2).run(interrupted, tmp_path, timeout=60)

@@ -80,9 +80,15 @@ def test_steps_that_are_refused_change_nothing(ranks, tmp_path):
 def wrong_given_shapes():
     place, hidden = dist.get_rank(), torch.zeros(4, 5, 8, requires_grad=True)
     part = zfx.compile(seeded(chain)[2 * place : 2 * place + 2], mesh=mesh_of(2)["shard"])
-    shapes = (hidden, torch.zeros(4, 5, 11)) if place else (batch(0)[0][:4], hidden)
-    stage = zfx.PipelineStage(part, place, 2, CPU, *shapes, group=mesh_of(2).get_group("pipeline"))
-    schedule = pipelining.ScheduleGPipe(stage, 2, loss_of)
+
+    def schedule_with(received):
+        shapes = (received, torch.zeros(4, 5, 11)) if place else (batch(0)[0][:4], hidden)
+        stage = zfx.PipelineStage(part, place, 2, CPU, *shapes, group=mesh_of(2).get_group("pipeline"))
+        return pipelining.ScheduleGPipe(stage, 2, loss_of)
+
+    with pytest.raises(OptionError, match=r"but the input_args of the next are float32\[3, 5, 8\]"):
+        schedule_with(hidden[1:]).step(*batch(0)[place:1], target=batch(0)[1])
+    schedule = schedule_with(hidden)
     with pytest.raises(OptionError, match=r"is int64\[4, 3\], but input_args is int64\[4, 5\]"):
         schedule.step(*batch(0, 3)[place:1], target=batch(0, 3)[1])
     with pytest.raises(RuntimeError) as caught:
@@ -96,3 +102,16 @@ def test_a_stage_that_fails_within_a_step_stops_the_others():
     with fresh_ranks(2) as group:
         first, _ = group.run(wrong_given_shapes, timeout=60)
     assert "Stage 0 gives float32[4, 5, 7], but the next has room for float32[4, 5, 8]" in first
+
+
+def failing_loss(folder):
+    run = Run(loss=lambda *pair: 1 / 0)
+    with pytest.raises((ZeroDivisionError, RuntimeError)):
+        run.step(batch(0))
+    with pytest.raises(CollectiveError, match="has begun and not ended"):
+        zfx.save(folder, run.parts[0])
+
+
+def test_saving_after_the_loss_failed_is_no_hang(tmp_path):
+    with fresh_ranks(2) as group:
+        group.run(failing_loss, tmp_path, timeout=60)

@@ -71,6 +71,8 @@ CASES["fp16"]["loss_scale"] = LossScale(initial=1024.0)
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_weights_equal_one_plain_process(ranks, case):
+    if case == "V" and torch.__version__ < "2.13":
+        pytest.skip("torch has a rank send to itself, which gloo can't")
     ranks(4).run(parity, **CASES[case], timeout=60)
 
 
