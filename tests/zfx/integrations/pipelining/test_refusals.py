@@ -20,12 +20,17 @@ def bad_stages():
     mesh = mesh_of(2)
     place = mesh.get_local_rank("pipeline")
 
-    def stage(module=None, index=place, count=2, device=CPU, group="pipeline", over=mesh["shard"], **options):
-        module = module or zfx.compile(nn.ModuleDict({str(place): nn.Linear(2, 2)}), mesh=over, **options)
+    def compiled(**options):
+        return zfx.compile(nn.ModuleDict({str(place): nn.Linear(2, 2)}), mesh=mesh["shard"], **options)
+
+    usual = compiled()
+
+    def stage(module=usual, index=place, count=2, device=CPU, group="pipeline", **options):
+        module = compiled(**options) if options else module
         return zfx.PipelineStage(module, index, count, device, group=mesh.get_group(group))
 
     cases = {
-        "isn't compiled": {"module": nn.Linear(2, 2) if place else None},
+        "isn't compiled": {"module": nn.Linear(2, 2) if place else usual},
         "Take both from one DeviceMesh": {"group": "shard"},
         "both have a parameter weight": {"module": zfx.compile(nn.Linear(2, 2), mesh=mesh["shard"])},
         r"the indexes \[0, 0\]": {"index": 0},

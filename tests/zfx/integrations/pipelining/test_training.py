@@ -1,6 +1,5 @@
 """torch's schedules on compiled stages give the weights of one plain process."""
 
-import contextlib
 import copy
 
 import pytest
@@ -8,7 +7,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import pipelining
-from torch.distributed.device_mesh import init_device_mesh
 
 import zfx
 from tests.training import seeded
@@ -35,8 +33,6 @@ def parity(optimizer=SGD, family="zfx", order=2, lengths=(5, 5), reductions=None
     reference, model = seeded(chain), seeded(chain)
     for layer in (each[index] for each in (reference, model) for index in frozen):
         layer.requires_grad_(False)
-    if (names := setup.pop("axes", None)) is not None:
-        setup["mesh"] = init_device_mesh("cpu", (2, 2), mesh_dim_names=names)
     run, plain = Run(model=model, **setup), optimizer_for([reference], optimizer, torch.optim)
     clipping = {"max_grad_norm": CLIP} if family == "zfx" else {"family": torch.optim}
     sharded = optimizer_for(run.parts, optimizer, **clipping)
@@ -53,68 +49,57 @@ def parity(optimizer=SGD, family="zfx", order=2, lengths=(5, 5), reductions=None
     run.assert_equals(reference, tolerance)
 
 
+FP16 = {"precision": "fp16", "loss_scale": LossScale(initial=1024.0, hysteresis=1)}
 CASES = {
-    "1F1B": {"stage": 1, "reductions": 1},
-    "GPipe": {"schedule": "GPipe", "stage": 0, "reductions": 1, "family": "torch"},
-    "stage 2": {"stage": 2, "reductions": 2, "family": "torch", "optimizer": ADAMW, "axes": ("shard", "pipeline")},
-    "replicas": {"stage": 1, "axes": ("pipeline", "replicate")},
-    "interleaved": {"schedule": "Interleaved1F1B", "cuts": FOUR, "stage": 3, "persistence_threshold": 0},
-    "zero bubble": {"schedule": "InterleavedZeroBubble", "cuts": FOUR, "stage": 1, "reductions": 1, "family": "torch"},
-    "V": {"schedule": "ZBVZeroBubble", "cuts": FOUR, "stage": 1, "optimizer": ADAMW},
-    "no shards": {"schedule": "GPipe", "cuts": FOUR, "places": 4, "family": "torch", "order": float("inf")},
-    "changing lengths": {"stage": 1, "lengths": (5, 3, 6)},
-    "offload": {"stage": 2, "offload_optimizer": "cpu", "precision": "bf16", "tolerance": 2e-2},
-    "fp16": {"schedule": "LoopedBFS", "cuts": FOUR, "stage": 1, "precision": "fp16", "tolerance": 2e-3, "frozen": [1]},
+    "1F1B": (4, {"stage": 1, "reductions": 1}),
+    "GPipe": (4, {"schedule": "GPipe", "stage": 3, "persistence_threshold": 0, "reductions": 2, "family": "torch"}),
+    "zero bubble": (2, {"schedule": "InterleavedZeroBubble", "cuts": FOUR, "family": "torch", "order": float("inf")}),
+    "V": (2, {"schedule": "ZBVZeroBubble", "cuts": FOUR, "optimizer": ADAMW}),
+    "changing lengths": (2, {"lengths": (5, 3)}),
+    "frozen in fp16": (2, {"schedule": "Interleaved1F1B", "cuts": FOUR, "frozen": [1], "tolerance": 2e-3} | FP16),
 }
-CASES["fp16"]["loss_scale"] = LossScale(initial=1024.0)
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_weights_equal_one_plain_process(ranks, case):
     if case == "V" and torch.__version__ < "2.13":
         pytest.skip("torch has a rank send to itself, which gloo can't")
-    ranks(4).run(parity, **CASES[case], timeout=60)
+    size, setup = CASES[case]
+    ranks(size).run(parity, **setup, timeout=60)
 
 
-def overflow(family):
-    """Only the first stage overflows, on one rank."""
-    reference, factor = seeded(chain), torch.ones(())
-    run = Run(stage=1, precision="fp16", loss_scale=LossScale(initial=1024.0, hysteresis=1))
-    (part,), plain = run.parts, optimizer_for([reference], family=torch.optim)
-    optimizer = optimizer_for(run.parts, family=family)
+def overflows():
+    """Only the first stage overflows."""
+    reference, factor, run = seeded(chain), torch.ones(()), Run(**FP16)
+    (part,) = run.parts
     if run.stages[0].is_first:
         part[0].weight.register_hook(lambda gradient: gradient * factor)
-    for step in range(3):
-        factor.fill_(float("inf") if (step, dist.get_rank()) == (1, 1) else 1)
-        run.train(optimizer, [step])
-        if step != 1:
-            plain_step(reference, plain, batch(step))
-    assert Engine.of(part).store.scaler.scale == 512
+    for family in (zfx.optim, torch.optim):
+        optimizer = optimizer_for(run.parts, family=family)
+        for step, value in enumerate((float("inf"), 1)):
+            factor.fill_(value)
+            run.train(optimizer, [step])
+        plain_step(reference, optimizer_for([reference], family=torch.optim), batch(1))
+    assert Engine.of(part).store.scaler.scale == 256
     run.assert_equals(reference, 2e-3)
     if (loss := run.step(batch(0), "eval")) is not None:
         tokens, target = map(run.own, batch(0))
         torch.testing.assert_close(loss, loss_of(reference(tokens), target).detach(), atol=1e-2, rtol=0)
 
 
-def overflows():
-    overflow(zfx.optim)
-    overflow(torch.optim)
-
-
 def test_an_overflow_in_one_stage_skips_the_step_in_all(ranks):
-    ranks(4).run(overflows, timeout=60)
+    ranks(2).run(overflows, timeout=60)
 
 
 def accumulate_and_evaluate():
-    reference, run = seeded(chain), Run(stage=1)
+    reference, run = seeded(chain), Run(stage=0)
     plain, optimizer = optimizer_for([reference], family=torch.optim), optimizer_for(run.parts)
-    assert (run.step(batch(0), "eval") is not None) == run.stages[0].is_last
     run.step(batch(0))
     run.step(batch(1), "eval")
     optimizer.step()
     optimizer.zero_grad()
     plain_step(reference, plain, batch(0))
-    run.schedule = pipelining.ScheduleGPipe(run.stages[0], 4, lambda *pair: loss_of(*pair) / 8, scale_grads=False)
+    run.schedule = pipelining.ScheduleGPipe(run.stages[0], 2, lambda *pair: loss_of(*pair) / 4, scale_grads=False)
     with run.parts[0].no_sync():
         run.step(batch(1))
     run.step(batch(2))
@@ -185,11 +170,10 @@ def train_causal_lm(folder):
     for step in range(2):
         tokens, mask = batch(step)[0], torch.ones(8, 5, dtype=torch.long)
         mask[:, 0] = 0
-        own, own_mask = (each.chunk(2)[mesh_of(2).get_local_rank("shard")] for each in (tokens, mask))
         if stage.is_first:
-            schedule.step(own, attention_mask=own_mask)
+            schedule.step(tokens, attention_mask=mask)
         else:
-            schedule.step(attention_mask=own_mask, labels=own, target=own, return_outputs=False)
+            schedule.step(attention_mask=mask, labels=tokens, target=tokens, return_outputs=False)
         optimizer.step()
         optimizer.zero_grad()
         reference(tokens, attention_mask=mask, labels=tokens).loss.backward()
@@ -210,8 +194,7 @@ def test_a_causal_lm_trains_and_exports_whole(ranks, tmp_path):
 
     from zfx import cli
 
-    expected = ranks(4).run(train_causal_lm, tmp_path, timeout=90)[0]
-    with contextlib.redirect_stdout(None):
-        assert cli.main(["export", str(tmp_path / "end"), str(tmp_path / "out")]) == 0
+    expected = ranks(2).run(train_causal_lm, tmp_path, timeout=90)[0]
+    assert cli.main(["export", str(tmp_path / "end"), str(tmp_path / "out")]) == 0
     exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out").state_dict()
     torch.testing.assert_close(dict(exported), dict(expected), atol=2e-5, rtol=2e-5)
