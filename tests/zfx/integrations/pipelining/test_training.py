@@ -162,7 +162,7 @@ def train_causal_lm(folder):
     with torch.device("meta"):
         model = causal_lm(tied=True)
     model.config.tie_word_embeddings = False
-    model.gradient_checkpointing_enable()
+    model.activation_checkpointing_enable()
     stage = stage_of(model, stage=3)
     zfx.load(folder / "start", model)
     schedule = pipelining.Schedule1F1B(stage, 2, lambda output, _: output[0])
