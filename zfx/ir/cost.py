@@ -33,6 +33,11 @@ class CostModel:
     network_bandwidth: float = 2e9
     """Of all a node's network cards together."""
 
+    @property
+    def overlaps_kernels(self) -> bool:
+        """A GPU runs the kernels of two streams side by side. On a CPU rank they would share the same cores."""
+        return self.native_collectives
+
     def bandwidth_along(self, mesh: Mesh, axes: Axes) -> float:
         """Of a rank, while every group along these axes communicates."""
         ranks, node = mesh.size(*MESH_AXES), self.ranks_per_node

@@ -63,6 +63,7 @@ class StreamName(StrEnum):
     REDUCE = "reduce"
     TO_DEVICE = "to_device"
     TO_HOST = "to_host"
+    DEVICE_UPDATE = "device_update"
     HOST = "host"
     READ = "read"
     UPDATE_READ = "update_read"
@@ -152,3 +153,5 @@ class Info:
     """Along which a collective runs."""
     quantized: bool = False
     """Whether a bucket's collective sends int8 blocks."""
+    runs_on: bool = False
+    """Whether a part of the update on the device leaves the compute stream to the next forward."""
