@@ -1,4 +1,4 @@
-"""Offloaded updates that are still running after `optimizer.step()` has returned.
+"""Updates that are still running after `optimizer.step()` has returned.
 
 A forward waits for them bucket by bucket. Whatever else touches model state calls `finish_updates` first. There is one
 list for the process, since a tensor doesn't always know its model.
@@ -24,23 +24,25 @@ class _Update(NamedTuple):
     owner: "weakref.ref[Owner]"
     device: Any
     events: Sequence[Any]
+    training_stream: Any
 
 
 RUNNING: dict[int, _Update] = {}
 
 
 def leave_running(owner: Owner, device: Any, events: Sequence[Any]) -> None:
-    update = _Update(weakref.ref(owner), device, events)
+    update = _Update(weakref.ref(owner), device, events, device.present_compute())
     RUNNING[id(update)] = update
 
 
 def finish_updates() -> None:
     """Makes compute follow them. If one has failed, its model is stopped and the error raised."""
-    for key, (reference, device, events) in list(RUNNING.items()):
+    for key, (reference, device, events, training_stream) in list(RUNNING.items()):
         owner = reference()
         try:
             for event in events:
                 device.compute.wait(event)
+                training_stream.wait(event)  # The caller may be on a side stream, and nobody will wait again.
         except BaseException as error:
             if error is not device.failure.error:  # An interrupt, after which it is still running.
                 raise

@@ -215,6 +215,7 @@ class Device:
         self.failure = Failure()
         self.streams = {name: self._new_stream(name) for name in StreamName}
         self.compute = self.streams[StreamName.COMPUTE]
+        self._callers: dict[torch.cuda.Stream, Stream] = {}
 
     def _new_stream(self, name: StreamName) -> Stream:
         device = self.torch_device
@@ -222,9 +223,19 @@ class Device:
             return CopyStream(torch.cuda.Stream(device, priority=-1), name, self.failure)
         if device.type == "cuda" and name not in ON_THREADS:
             # Communication kernels are short, and hold up other ranks while they queue.
-            own = None if name is StreamName.COMPUTE else torch.cuda.Stream(device, priority=-1)
+            priority = 0 if name is StreamName.DEVICE_UPDATE else -1
+            own = None if name is StreamName.COMPUTE else torch.cuda.Stream(device, priority=priority)
             return CudaStream(device, own, self.failure)
         return CallerStream(self.failure) if name is StreamName.COMPUTE else ThreadStream(name, self.failure, device)
+
+    def present_compute(self) -> Stream:
+        """Stays the stream that compute is now, whichever the caller makes current later."""
+        device = self.torch_device
+        if device.type != "cuda":
+            return self.compute
+        if (current := torch_private.current_stream(device.index)) not in self._callers:
+            self._callers[current] = CudaStream(device, current, self.failure)
+        return self._callers[current]
 
     def empty(self, numel: int, dtype: torch.dtype, *, host: bool = False, pinned: bool = False) -> torch.Tensor:
         """Memory that may outlive an inference_mode block."""

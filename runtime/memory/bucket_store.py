@@ -12,6 +12,7 @@ from zfx.runtime.device.background import finish_updates
 from zfx.runtime.device.streams import Device, Event
 from zfx.runtime.memory.buffers import Buffer, Tables
 from zfx.runtime.memory.disk import DiskFolder
+from zfx.runtime.memory.loan import Loan
 
 
 class Storage:
@@ -46,11 +47,19 @@ class BucketStore:
         """Whether the working weights hold rows that other ranks update."""
         self.ready: Event | None = None
         """The gather or the update that fills the weights, if it may still run."""
+        self.loan: Loan | None = None
+        """The gradient that an update on the device may still read."""
         self.generation = 0
         """Counts changes of the weights, which must not happen between a forward and its backward."""
         self.stepped: dict[int, int] = {}
         """For each slot, the generation that last changed it."""
         self.gradient: GradientStore | None = None
+
+    def end_loan(self) -> None:
+        """Comes once compute has waited for the update."""
+        if self.loan is not None:
+            self.loan.end()
+            self.loan = None
 
     def note_change(self, slots: Iterable[int]) -> None:
         self.generation += 1
