@@ -53,11 +53,15 @@ class ModelStore(Generic[State, Gradient]):
             self.device.streams[stream].wait(state.ready)
             if stream is StreamName.COMPUTE:
                 state.ready = None
+            elif state.loan is not None:
+                self.device.compute.wait(state.ready)
+            state.end_loan()
 
     def note_finished(self) -> None:
         """Of an update that ran on, only gathers may be left."""
-        for state in (state for state in self.states if not state.is_shared):
-            state.ready = None
+        for state in self.states:
+            state.ready = state.ready if state.is_shared else None
+            state.end_loan()
 
     def check_health(self) -> None:
         if self.fault is not None:
