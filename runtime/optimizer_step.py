@@ -64,7 +64,7 @@ class Step(Measurement):
     other_squares: torch.Tensor | None
     """The squared norm of the optimizer's gradients outside this model."""
     may_run_on: bool = False
-    """Whether every tensor through which the user can reach offloaded state knows to wait."""
+    """Whether every tensor through which the user can reach the state knows to wait."""
     norm: torch.Tensor | None = None
     _scalars: dict[torch.device, Scalars] = field(default_factory=dict)
 
@@ -83,7 +83,7 @@ class Step(Measurement):
             control[2] = overflowed
             self.steps += self.takes_part * ~overflowed
             self.store.scaler.adjust(overflowed)
-        steps = self.steps.clone() if self.steps.is_cpu else self.steps  # A thread may read them after the step.
+        steps = self.steps.clone() if self.may_run_on else self.steps  # The user may edit them meanwhile.
         self._scalars = {control.device: Scalars(control, self.rates, steps)}
 
     @property

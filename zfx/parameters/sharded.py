@@ -289,9 +289,9 @@ class Wrapper:
     def gradient(self, local: torch.Tensor) -> torch.Tensor:
         return self._wrap(local, TrackedShard, TrackedTensor)
 
-    def moment(self, local: torch.Tensor, is_offloaded: bool) -> torch.Tensor:
-        """An offloaded one must wait for an update that runs on."""
-        return self._wrap(local, Derived, TrackedTensor) if is_offloaded else self.plain(local)
+    def moment(self, local: torch.Tensor, may_lag: bool) -> torch.Tensor:
+        """One whose update may run on must know to wait for it."""
+        return self._wrap(local, Derived, TrackedTensor) if may_lag else self.plain(local)
 
     def plain(self, local: torch.Tensor) -> torch.Tensor:
         return local if self._mesh is None else self._wrap(local, Derived, None)
