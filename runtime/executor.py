@@ -26,7 +26,9 @@ from zfx.runtime.device.cpu_ops import CPU_OPS
 from zfx.runtime.fusion import run_segment
 from zfx.runtime.kernels.rows import add_rows
 from zfx.runtime.loops import bodies_on
+from zfx.runtime.memory.arena import by_storage
 from zfx.runtime.memory.buffers import Buffer
+from zfx.runtime.memory.loan import Loan
 from zfx.runtime.model_store import ModelStore
 from zfx.runtime.operations import Operations, describe
 from zfx.runtime.optimizer_step import Step
@@ -63,6 +65,10 @@ class Program:
         self._turns_taken = {node: describe(node, store) for node in self.turns if store.world.size > 1}
         states = map(value_of, find(graph, ops.state, phase=phase))
         self._copies_host_weights = any((value.role, value.tier) == (Role.WEIGHT, Tier.CPU) for value in states)
+        updates = find(graph, ops.update, phase=phase)
+        self._on_update_stream = {bucket_of(node) or 0 for node in updates if info(node).runs_on}
+        self.views: dict[int, list[torch.Tensor]] = {}
+        """Those that the bound code holds, by their storage."""
         self._step: Step | None = None
         self._sizes: Mapping[str, int] = {}
         self._buffers: dict[Node, Buffer] = {}
@@ -120,6 +126,7 @@ class Program:
             try:
                 with store.updating():
                     if (events := advance()) is not None:
+                        self._keep_operands(step)
                         leave_running(store, store.device, events)
                         if not step.may_run_on:
                             finish_updates()
@@ -133,6 +140,20 @@ class Program:
 
         advance()
         return finish
+
+    def _keep_operands(self, step: Step) -> None:
+        """The caller may clear the gradients, or drop the model and the optimizer, while the update stream lags."""
+        store, device = self.store, self.store.device
+        if not (buckets := self._on_update_stream & step.members.keys()):
+            return
+        tensors = list(vars(step.scalars_on(device.torch_device)).values())
+        for bucket in buckets:
+            state, moments, gradient = store.states[bucket], step.moments[bucket], store.gradient(bucket).buffer
+            assert gradient is not None
+            state.loan = Loan(gradient.tensor, device, StreamName.DEVICE_UPDATE)
+            tensors += [buffer.tensor for buffer in (state.master, *moments.buffers.values())]
+            tensors += moments.floors.values()
+        device.streams[StreamName.DEVICE_UPDATE].submit(lambda: list(map(device.hold, tensors)))
 
     def _function(self) -> Callable[..., Any]:
         profiling = torch_private.is_profiling()
@@ -214,6 +235,7 @@ class Program:
             else:
                 args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda source: names[f"v_{source.name}"])
                 names[name] = node.target(*args, **kwargs)  # type: ignore[operator]
+        self.views = by_storage(names[name] for name in self.code.views)
         for name, instruction in self.code.operations.items():
             assert instruction.node is not None
             operation = self._operation(instruction, instruction.node)
@@ -223,7 +245,7 @@ class Program:
         return names.pop(str(self.phase))
 
     def unbind(self) -> None:
-        self._bound, self._buffers = None, {}
+        self._bound, self._buffers, self.views = None, {}, {}
 
     def _temporary(self, root: Node) -> Callable[[], Buffer]:
         fixed = self._buffers[root]

@@ -4,8 +4,8 @@ and derives the events that order the streams. Like a pass, this needs no device
 A phase starts once compute has reached it, and ends by making compute wait for the other streams. Only the gathers of
 updated weights run on, and the next phase that touches such a bucket waits for its event.
 
-An offloaded update *runs on* as a whole, in an arena of its own. Forward waits for each bucket's new weights, and the
-waits at the update's end are left to the next backward or update.
+An update on the host or on the update stream *runs on* as a whole, in an arena of its own. Forward waits for each
+bucket's new weights, and the waits at the update's end are left to the next backward or update.
 """
 
 from collections import defaultdict
@@ -20,7 +20,7 @@ from torch.fx import Graph, Node
 from zfx import torch_private
 from zfx.ir import ops
 from zfx.ir.effects import Access, Aliases, buffer_accesses, is_view
-from zfx.ir.graph import bucket_of, is_tensor_collective, is_tensor_flight, operands, phase_of, value_of
+from zfx.ir.graph import bucket_of, info, is_tensor_collective, is_tensor_flight, operands, phase_of, value_of
 from zfx.ir.op_table import SPECS, Kind
 from zfx.ir.values import Form, Phase, Role, StreamName, Tier
 
@@ -88,6 +88,8 @@ def stream_of(node: Node) -> StreamName:
         return StreamName.UPDATE_READ if (stream, phase_of(node)) == (StreamName.READ, Phase.UPDATE) else stream
     if is_tensor_collective(node):  # Ranks issue them in one order, which one stream keeps.
         return StreamName.REDUCE
+    if info(node).runs_on:
+        return StreamName.DEVICE_UPDATE
     on_host = bucket_of(node) is not None and value_of(node).tier is not Tier.DEVICE
     return spec.stream or (StreamName.HOST if on_host else StreamName.COMPUTE)
 
@@ -116,8 +118,8 @@ def schedule(graph: Graph, phase: Phase, aliases: Aliases | None = None) -> Sche
     aliases = aliases or Aliases(graph)
     offsets, arena_bytes = _place_buffers(nodes, aliases)
     instructions = _instructions(nodes, aliases, offsets)
-    is_offloaded = any(step.stream is StreamName.HOST and step.node.target is ops.update for step in instructions)  # type: ignore[union-attr]
-    if runs_on := is_offloaded and Tier.DEVICE not in arena_bytes:
+    is_off_compute = any(node.target is ops.update and stream_of(node) is not StreamName.COMPUTE for node in nodes)
+    if runs_on := is_off_compute and Tier.DEVICE not in arena_bytes:
         instructions = _carry_new_weights(instructions)
     _derive_events(instructions)
     return Schedule(phase, instructions, offsets, arena_bytes, runs_on)
@@ -134,9 +136,10 @@ def _carry_new_weights(instructions: list[Instruction]) -> list[Instruction]:
     ]
     last_writers = {
         extent.memory[1]: step
+        for kind in ("master", "weight")  # Forward reads the master only where there are no working weights.
         for step in kept
         for extent in step.extents
-        if extent.writes and isinstance(extent.memory, tuple) and extent.memory[0] == "weight"
+        if extent.writes and isinstance(extent.memory, tuple) and extent.memory[0] == kind
     }
     for bucket, step in last_writers.items():
         step.carries = None if step.stream is StreamName.COMPUTE else bucket
@@ -191,7 +194,8 @@ def _instructions(nodes: list[Node], aliases: Aliases, offsets: dict[Node, int])
     begun: set[int | None] = set()
     weights = [node for node in nodes if node.target is ops.state and value_of(node).role is Role.WEIGHT]
     whole_weights = {node.args for node in weights if value_of(node).form is Form.WHOLE}
-    shards = {node.args for node in weights if phase_of(node) is Phase.FORWARD} - whole_weights
+    read_by_forward = {node.args for node in nodes if node.target is ops.state and phase_of(node) is Phase.FORWARD}
+    shards = {state for state in read_by_forward if state[0] in ("weight", "master")} - whole_weights
     for node in nodes:
         if node.target in (ops.state, ops.allocate, ops.discard, ops.piece):
             continue

@@ -156,9 +156,10 @@ class GraphOptimizer(torch.optim.Optimizer):
             total = torch.stack(others).sum() if others else None
             state = (self._state_specs(compiled[engine]), moments.stores)
             step = Step(engine.store, members(engine), rules, rates, *counters, *state, limit, total)
-            step.may_run_on = moments.is_unaliased()
             try:
-                return step, engine.update_program(step.state).begin_update(step)
+                program = engine.update_program(step.state)
+                step.may_run_on = program.schedule.runs_on and moments.is_unaliased()
+                return step, program.begin_update(step)
             except BaseException as error:
                 engine.world.sync.give_up(error)
                 raise

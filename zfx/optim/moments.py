@@ -109,23 +109,29 @@ class Moments:
                     rows.copy_(given)
                 elif old is not None:
                     rows.zero_()
-                views[key_of(spec)] = store.home.wrappers[index].moment(rows, store.is_offloaded)  # type: ignore[attr-defined]
+                views[key_of(spec)] = store.home.wrappers[index].moment(rows, self._may_lag(store))  # type: ignore[attr-defined]
             if old is not None or entry:
                 store.release_pages()
         entry.update(views)
         self.bindings[id(parameter)] = Binding(store, index, views)
 
+    def _may_lag(self, store: MomentStore) -> bool:
+        """Whether its update may outlast the step."""
+        return store.is_offloaded or self.engine.setting.cost.overlaps_kernels
+
     def is_unaliased(self) -> bool:
-        """Whether offloaded state is reached only through zfx's own tensors. An alias wouldn't wait for an update."""
+        """Whether such state is reached only through zfx's own tensors. An alias wouldn't wait for an update."""
         shown: dict[Any, list[Any]] = defaultdict(list)
-        for binding in self.bindings.values() if self.engine.setting.strategy.offloaded_optimizer else ():
+        for binding in self.bindings.values():
             for key, view in binding.views.items():
                 shown[binding.store, key.removesuffix("_codes")].append(view)
         buffers: list[tuple[Buffer | None, list[Any]]] = []
-        for index, store in (item for item in self.stores.items() if item[1].is_offloaded):
+        for index, store in (item for item in self.stores.items() if self._may_lag(item[1])):
             state = self.engine.store.states[index]
-            buffers += [(state.master, state.parameters), *((b, shown[store, n]) for n, b in store.buffers.items())]
-            buffers += [(state.gradient.buffer, state.gradient.shown())] if state.gradient else []
+            buffers += [(state.master, state.parameters + self.engine.store.arena.views_of(state.master.tensor))]
+            buffers += [(buffer, shown[store, name]) for name, buffer in store.buffers.items()]
+            if gradient := state.gradient:
+                buffers += [(gradient.buffer, gradient.shown() + ([] if gradient.whole is None else [gradient.whole]))]
         return not any(
             torch_private.has_other_views([buffer.tensor, *map(torch_private.local_tensor, views)])
             for buffer, views in buffers

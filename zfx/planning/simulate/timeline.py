@@ -17,6 +17,7 @@ from zfx.planning.simulate.work import seconds_of
 COMPUTE = StreamName.COMPUTE
 # Streams that take turns on one piece of hardware.
 LINK = dict.fromkeys((StreamName.GATHER, StreamName.REDUCE), "link")
+KERNELS = {StreamName.DEVICE_UPDATE: COMPUTE}  # What a GPU gains by running both at once has not been measured.
 ON_DISK = (StreamName.READ, StreamName.UPDATE_READ, StreamName.WRITE)
 
 
@@ -87,7 +88,7 @@ class _Player:
         began = free[COMPUTE]
         done: list[float] = []
         # Forward's reads slip in between those of an update that runs on.
-        shared = LINK | dict.fromkeys(ON_DISK, "disk, for the update" if schedule.runs_on else "disk")
+        shared = LINK | KERNELS | dict.fromkeys(ON_DISK, "disk, for the update" if schedule.runs_on else "disk")
         for instruction in instructions:
             stream, node = instruction.stream, instruction.node
             # Work is issued in program order, so none starts before compute has come to it.
