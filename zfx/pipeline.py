@@ -29,6 +29,7 @@ from zfx.passes.memory.tile import tile
 from zfx.passes.memory.tile_head import tile_head
 from zfx.passes.memory.undo_checkpoints import undo_checkpoints
 from zfx.passes.overlap.late_waits import late_waits
+from zfx.passes.overlap.overlap_update import overlap_update
 from zfx.passes.overlap.prefetch import prefetch
 from zfx.passes.parallel.hybrid import hybrid
 from zfx.passes.zero.bucket import bucket
@@ -72,6 +73,7 @@ def built_in_passes(setting: Setting) -> dict[str, Pass]:
         (no_sync, setting.accumulation is not Accumulation.SYNCED),
         (quantize_traffic, bool(setting.options.quantize_traffic)),
         (muon, any(spec.orthogonalized for spec in setting.optimizer_state)),
+        (overlap_update, setting.cost.overlaps_kernels),
         (late_waits, True),
         (fuse, setting.options.fuse),
         (fuse_loops, setting.options.fuse),

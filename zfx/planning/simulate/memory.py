@@ -139,7 +139,14 @@ def _gradients(instructions: list[Instruction], types: StateTypes, accumulating:
     """A bucket's gradient lives from its first reduction until `zero_grad()`. Short CPU steps keep a large one."""
     growth = [0] * len(instructions)
     waiting = {bucket: value for (kind, bucket), value in types.items() if kind == "gradient"}
+    # An update on its own stream keeps the last step's until forward has waited for it.
+    running_on = (step.node for step in instructions if step.node and info(step.node).runs_on and not accumulating)
+    lent = {bucket_of(node) or 0 for node in running_on}
     for position, instruction in enumerate(instructions):
+        for returned in lent & set(lent if instruction.action is Action.FINISH else instruction.awaited_weights):
+            lent.remove(returned)
+            growth[0] += types["gradient", returned].nbytes
+            growth[position] -= types["gradient", returned].nbytes
         if instruction.action is Action.BEGIN_REDUCTION:
             bucket = value_of(instruction.node).bucket
             if bucket in waiting and (value := waiting.pop(bucket)).tier is Tier.DEVICE:
