@@ -24,6 +24,7 @@ from zfx.ir.values import StreamName
 from zfx.runtime import kernels
 from zfx.runtime.comm import launch_order
 from zfx.runtime.comm.groups import join_world
+from zfx.runtime.device import background
 from zfx.runtime.device.streams import CudaStream, HostEvent
 from zfx.runtime.kernels.compiled import LAYOUTS
 
@@ -47,6 +48,11 @@ OFFLOADED = [
 @pytest.fixture(autouse=True)
 def in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def with_the_update_of_a_large_model(monkeypatch):
+    monkeypatch.setattr("zfx.passes.overlap.overlap_update.LAUNCHES_PER_BUCKET", 0)
 
 
 def training(model, **options):
@@ -143,6 +149,33 @@ def test_a_step_returns_before_the_host_has_updated_anything(size, stage):
             gate.set()
             job.loss(job.model, text()).backward()
     assert opened == [True] and races(log) == []
+
+
+@pytest.mark.parametrize(("size", "options"), [(1, {"stage": 0, "precision": "fp32"}), *((4, o) for o in ON_DEVICE)])
+def test_the_update_runs_on_behind_the_next_forward(size, options):
+    with rank_0_of(size):
+        job = training(llama(1), **options).warm_up(text())
+        with logged(operands=True) as log:
+            job.step(text())
+            assert background.RUNNING
+            with torch.cuda.stream(torch.cuda.Stream()):
+                background.finish_updates()  # as reading a weight does
+            job.step(text())
+    updating, multiplying = ({entry.stream for entry in log.launches(name)} for name in ("adam", "gemm"))
+    assert len(updating - multiplying) == 1 and races(log) == []
+
+
+def test_the_gradients_that_an_update_still_reads_add_nothing_to_the_peak():
+    def peak(launches):
+        with rank_0_of(2), mock.patch("zfx.passes.overlap.overlap_update.LAUNCHES_PER_BUCKET", launches):
+            job = Training(llama(4, 256), stage=2, bucket_size=600_000).warm_up(text(256))
+            gc.collect()
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+            job.warm_up(text(256), steps=2)
+            return torch.cuda.memory_stats()["active_bytes.all.peak"]
+
+    assert peak(0) <= 1.001 * peak(1e9)
 
 
 def test_a_step_without_its_events_has_races():

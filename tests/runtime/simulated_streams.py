@@ -21,6 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from zfx.ir import ops
 from zfx.ir.values import StreamName, Tier
 from zfx.lowering.schedule import Action
+from zfx.passes.overlap import overlap_update
 from zfx.runtime import executor, kernels
 from zfx.runtime.comm.groups import join_world
 from zfx.runtime.device.streams import CallerStream, Device, ThreadStream
@@ -37,6 +38,7 @@ def installed(device, native=False):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(world, "device", device)
         patch.setattr(world, "native", native)
+        patch.setattr(overlap_update, "LAUNCHES_PER_BUCKET", 0)  # so that it pays for a tiny model
         with device.watching(patch):
             yield device
             device.finish()

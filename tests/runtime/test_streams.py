@@ -116,7 +116,7 @@ def watch(make_model=Awkward, family="zfx", native=True, **options):
 def test_a_steady_step_is_ordered_and_never_waits_for_the_device(ranks, stage, precision):
     for races, waits, streams in ranks(2).run(watch, stage=stage, precision=precision):
         assert races == waits == []
-        assert StreamName.REDUCE in streams and (StreamName.GATHER in streams or stage == 0)
+        assert {StreamName.REDUCE, StreamName.DEVICE_UPDATE} <= streams and (StreamName.GATHER in streams or stage == 0)
 
 
 @pytest.mark.parametrize(

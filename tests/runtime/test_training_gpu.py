@@ -188,3 +188,13 @@ def test_muon_follows_torchs(gpus):
 @pytest.mark.parametrize("mode", ["2, cpu", "3, nvme"])
 def test_an_update_behind_the_next_forward(gpus, tmp_path, mode):
     gpus.run(same_weights_as_when_each_update_is_awaited, offload_dir=tmp_path, precision="bf16", **MODES[mode])
+
+
+def parity_on_the_update_stream(**options):
+    with mock.patch("zfx.passes.overlap.overlap_update.LAUNCHES_PER_BUCKET", 0):
+        parity(clip=0.5, **CLOSE, **options)
+
+
+@pytest.mark.parametrize("stage", [0, 1, 3])
+def test_an_update_on_its_own_stream(gpus, stage):
+    gpus.run(parity_on_the_update_stream, stage=stage)

@@ -1,4 +1,4 @@
-"""An offloaded update runs on behind the next forward, and nobody sees it half done."""
+"""An update, offloaded or on a GPU, runs on behind the next forward, and nobody sees it half done."""
 
 import contextlib
 import copy
@@ -8,6 +8,7 @@ import io
 import shutil
 import threading
 import warnings
+import weakref
 from unittest import mock
 
 import pytest
@@ -15,6 +16,7 @@ import torch
 from torch import nn
 
 import zfx
+from tests.runtime.simulated_streams import WatchedDevice, installed
 from tests.runtime.test_races import Wide as Layers
 from tests.runtime.test_races import lowered, without
 from tests.training import batch_for, rank_and_size, seeded
@@ -23,8 +25,9 @@ from zfx.engine.compiled_model import Engine
 from zfx.errors import ZfxError
 from zfx.ir.values import Phase, StreamName
 from zfx.lowering.races import RaceError, check_races
+from zfx.lowering.schedule import schedule
 from zfx.runtime.device import background
-from zfx.runtime.device.streams import CallerStream
+from zfx.runtime.device.streams import CallerStream, Device
 from zfx.runtime.kernels import Kernels
 
 PATIENCE = 20
@@ -32,7 +35,7 @@ PATIENCE = 20
 
 @contextlib.contextmanager
 def lagging(model):
-    """The host's thread stands still until the caller waits for something that isn't done."""
+    """The streams that update stand still until the caller waits for something that isn't done."""
     gate, wait = threading.Event(), CallerStream.wait
 
     def opening(stream, event):
@@ -40,13 +43,28 @@ def lagging(model):
             gate.set()
         wait(stream, event)
 
-    Engine.of(model).world.device.streams[StreamName.HOST].submit(lambda: gate.wait(PATIENCE))
+    for name in (StreamName.HOST, StreamName.DEVICE_UPDATE):
+        Engine.of(model).world.device.streams[name].submit(lambda: gate.wait(PATIENCE))
     del model  # so that the caller can drop it
     with mock.patch.object(CallerStream, "wait", opening):
         try:
             yield gate
         finally:
             gate.set()
+
+
+@contextlib.contextmanager
+def as_on_a_gpu():
+    """Threads stand for its streams."""
+    device = Device(torch.device("cpu"))
+    device.watching = contextlib.nullcontext
+    with installed(device, native=True):
+        yield
+
+
+def on_a_gpu(function, *args, **kwargs):
+    with as_on_a_gpu():
+        function(*args, **kwargs)
 
 
 def local(tensor):
@@ -118,6 +136,79 @@ def test_whatever_follows_a_step_waits_for_it(ranks, tmp_path, mode, make_model)
     ranks(2).run(see_what_a_finished_update_shows, tmp_path, make_model, precision="bf16", **MODES[mode])
 
 
+def test_whatever_follows_a_step_on_the_device_waits_for_it(ranks, tmp_path):
+    on_a_gpu(see_what_a_finished_update_shows, tmp_path, Branching, stage=0)
+    ranks(2).run(on_a_gpu, see_what_a_finished_update_shows, tmp_path, Wide, stage=3, precision="bf16")
+
+
+class Generating(Wide):
+    def generate(self, tokens):
+        return self.mix(self.embed(tokens))
+
+
+def watch_readers(folder, make_optimizer, **options):
+    """Here compute may lag too, and freed memory is reused."""
+    with installed(WatchedDevice(), native=True) as device:
+        model = zfx.compile(seeded(Generating), **IN_PIECES, **options)
+        optimizer, batch = make_optimizer(model.parameters(), 0.01), batch_for(tokens, 0, 0)
+        for action in (lambda: model.generate(batch), lambda: zfx.save(folder, model, optimizer), lambda: None):
+            loss_of(model, 0).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            assert background.RUNNING
+            with torch.no_grad():
+                action()
+        optimizer = None
+        gc.collect()
+        device.begin_op()
+        model = None
+        gc.collect()
+        device.begin_op()
+    return sorted(set(device.races))
+
+
+def test_generating_saving_and_dropping_the_model_are_ordered_after_the_update_stream(tmp_path):
+    assert watch_readers(tmp_path, zfx.optim.AdamW8bit, stage=3, precision="bf16") == []
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+def test_forward_gets_each_buckets_gradient_memory_as_it_passes(stage):
+    with as_on_a_gpu():
+        layers = nn.Sequential(*(nn.Linear(16, 16, bias=False) for _ in range(6)))
+        model = zfx.compile(layers, stage=stage, bucket_size=256, prefetch_depth=1)
+        optimizer, batch, alive = zfx.optim.SGD(model.parameters()), torch.ones(2, 16), []
+        model(batch).sum().backward()
+        gradients = [weakref.ref(p.grad.untyped_storage()) for p in model.parameters()]
+        optimizer.step()
+        optimizer.zero_grad()
+
+        class Matmuls(zfx.torch_private.TorchDispatchMode):
+            def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+                if func is torch.ops.aten.mm.default:
+                    alive.append(sum(gradient() is not None for gradient in gradients))
+                return func(*args, **kwargs or {})
+
+        with Matmuls():
+            model(batch)
+    assert alive[0] >= 4 and all(count < 6 - layer for layer, count in enumerate(alive))
+
+
+@pytest.mark.parametrize(
+    ("device", "width", "runs_on"), [("h100", 4096, True), ("h100", 64, False), ("cpu", 4096, False)]
+)
+def test_the_cost_model_says_where_the_update_leaves_compute(device, width, runs_on):
+    with torch.device("meta"):
+        layers, batch = nn.Sequential(*(nn.Linear(width, width) for _ in range(2))), torch.ones(2, width)
+    report = zfx.plan(layers, (batch,), world_size=2, stage=3, precision="bf16", device=device)
+    graph = list(report.graphs.values())[-1].graph
+    schedules = {phase: schedule(graph, phase) for phase in Phase}
+    assert schedules[Phase.UPDATE].runs_on == runs_on
+    check_races(graph, schedules)
+    for step in (step for step in schedules[Phase.FORWARD].instructions if step.awaited_weights and runs_on):
+        with without(step.awaited_weights, step.awaited_weights[0]), pytest.raises(RaceError):
+            check_races(graph, schedules)
+
+
 def same_weights_as_when_each_update_is_awaited(**options):
     weights = []
     for awaits in (False, True):
@@ -138,8 +229,8 @@ def test_weights_that_stay_on_the_device_or_whole(ranks):
     ranks(4).run(same_weights_as_when_each_update_is_awaited, mesh={"replicate": 2, "shard": 2}, **options)
 
 
-def hold_aliases():
-    model = zfx.compile(seeded(Wide), **MODES["2, cpu"])
+def hold_aliases(**options):
+    model = zfx.compile(seeded(Wide), **options)
     optimizer, weight = zfx.optim.AdamW(model.parameters()), model.up.weight
     for take in (lambda: None, lambda: weight, lambda: weight.grad, lambda: optimizer.state[weight]["exp_avg"]):
         loss_of(model, 0).backward()
@@ -153,8 +244,9 @@ def hold_aliases():
 
 
 def test_a_step_finishes_its_update_while_a_plain_alias_is_held(ranks):
-    hold_aliases()
-    ranks(2).run(hold_aliases)
+    hold_aliases(**MODES["2, cpu"])
+    ranks(2).run(hold_aliases, **MODES["2, cpu"])
+    on_a_gpu(hold_aliases, stage=1)
 
 
 @pytest.mark.parametrize("mode", ["2, cpu", "3, cpu", "3, nvme"])
