@@ -239,6 +239,35 @@ def test_a_layers_own_forward_may_cast_its_bias():
         torch.testing.assert_close(ours, theirs)
 
 
+@pytest.mark.parametrize(("kind", "training"), [("int8", True), ("int8", False), ("nf4", True)])
+def test_a_layer_under_autocast_rounds_where_the_librarys_does(kind, training):
+    seen = []
+    for compiles in (False, True):
+        torch.manual_seed(0)
+        model, x = nn.Sequential(quantized(kind)).train(training), batch(0, 0).requires_grad_()
+        with torch.autocast("cpu", torch.bfloat16):
+            y = (zfx.compile(model) if compiles else model)(x)
+        y.float().square().sum().backward()
+        # In eval mode the library's dtype depends on whether the batch has outliers.
+        seen.append((y if training else y.float(), x.grad, model[0].bias.grad))
+    assert graph_of(model)
+    torch.testing.assert_close(*seen)
+
+
+def test_a_trained_bias_keeps_the_precision_that_the_library_takes_from_it():
+    """Its layer turns the parameter itself into `compute_dtype`, where small updates are lost."""
+    plain, model = Model(["nf4"]), Model(["nf4"])
+    layers = [each.blocks[0].up for each in (plain, model)]
+    for layer in layers:
+        layer.compute_dtype = torch.bfloat16
+    zfx.compile(model)
+    exact = layers[0].bias.data
+    layers[0].register_forward_hook(lambda layer, *_: setattr(layer.bias, "data", exact))
+    torch.testing.assert_close(*(train(each, torch.optim.SGD, [0]) for each in (model, plain)), rtol=1e-4, atol=0)
+    assert layers[1].bias.dtype is torch.float32
+    torch.testing.assert_close(layers[1].bias.data, exact, rtol=0, atol=1e-5)
+
+
 class Decoder(nn.Module):
     def __init__(self):
         super().__init__()

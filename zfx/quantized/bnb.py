@@ -88,6 +88,7 @@ class EightBit(Format):
     """LLM.int8(): a scale for each row. A module's first forward moves the scales from its weight to its `state`."""
 
     forward = "bitsandbytes.nn.modules.Linear8bitLt.forward"
+    casts_input = False
 
     def __init__(self, weight: Any, module: Any) -> None:
         self._bnb = importlib.import_module("bitsandbytes")
@@ -119,6 +120,10 @@ class EightBit(Format):
         state.pop(f"{owner}weight_format", None)
         data, scales = state.pop(name), state.pop(f"{owner}SCB", None)
         return data if scales is None else self.build({"data": data, "scales": scales})
+
+    def result_dtype(self, x: torch.Tensor, training: bool, autocast: torch.dtype | None) -> torch.dtype:
+        """To train on the CPU the library uses `F.linear`. Its int8 kernel is narrowed only by a batch's outliers."""
+        return autocast if autocast and training and x.device.type == "cpu" else x.dtype
 
     def multiply(
         self, x: torch.Tensor, parts: Parts, bias: torch.Tensor | None, threshold: float, training: bool

@@ -30,6 +30,8 @@ class Format(abc.ABC):
 
     forward: str | None = None
     """The library's linear forward, by its full name, that `multiply` can stand in for."""
+    casts_input = True
+    """Whether that multiplies in autocast's or its own dtype, in backward too, and gives the input's dtype back."""
 
     def __init__(self, kind: str, shape: torch.Size, parts: Parts) -> None:
         self.shape = torch.Size(shape)
@@ -86,6 +88,9 @@ class Format(abc.ABC):
         return state.pop(name)
 
     # As the weight of a linear layer.
+
+    def result_dtype(self, x: torch.Tensor, training: bool, autocast: torch.dtype | None) -> torch.dtype:
+        return x.dtype
 
     @abc.abstractmethod
     def multiply(

@@ -21,34 +21,54 @@ def register(weight_format: Format) -> str:
     return weight_format.description
 
 
-def _without_autocast(x: Tensor) -> Any:
-    kind = x.device.type
-    return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else contextlib.nullcontext()
+def _autocast(x: Tensor, dtype: torch.dtype | None) -> Any:
+    """To this dtype or not at all, whatever the caller's is: a compiled graph runs outside it."""
+    if dtype is None and not torch.is_autocast_enabled(x.device.type):
+        return contextlib.nullcontext()
+    return torch.autocast(x.device.type, dtype, enabled=dtype is not None, cache_enabled=False)
 
 
 @torch.library.custom_op("zfx::quantized_linear", mutates_args=())
-def quantized_linear(x: Tensor, words: Tensor, bias: Tensor | None, threshold: float, train: bool, name: str) -> Tensor:
+def quantized_linear(
+    x: Tensor,
+    words: Tensor,
+    bias: Tensor | None,
+    threshold: float,
+    train: bool,
+    name: str,
+    autocast: torch.dtype | None = None,
+) -> Tensor:
     """`x` is a matrix. A column with a value above a positive `threshold` is an outlier, for LLM.int8()."""
     weight = _FORMATS[name]
+    dtype = weight.result_dtype(x, train, autocast)
     if not len(x):
-        return x.new_empty(0, weight.shape[0])
-    with torch.no_grad(), _without_autocast(x):
-        return weight.multiply(x, weight.split(words), bias, threshold, train).to(x.dtype).contiguous().detach()
+        return x.new_empty(0, weight.shape[0], dtype=dtype)
+    with torch.no_grad(), _autocast(x, autocast):
+        bias = None if bias is None else bias.to(x.dtype)
+        return weight.multiply(x, weight.split(words), bias, threshold, train).to(dtype).contiguous().detach()
 
 
 @torch.library.custom_op("zfx::quantized_linear_backward", mutates_args=())
 def quantized_linear_backward(gradient: Tensor, words: Tensor, name: str) -> Tensor:
     weight = _FORMATS[name]
-    with torch.no_grad(), _without_autocast(gradient):
+    with torch.no_grad(), _autocast(gradient, None):
         return gradient @ weight.dequantize(weight.split(words), gradient.dtype)
 
 
 @quantized_linear.register_fake
-def _(x: Tensor, words: Tensor, bias: Tensor | None, threshold: float, train: bool, name: str) -> Tensor:
+def _(
+    x: Tensor,
+    words: Tensor,
+    bias: Tensor | None,
+    threshold: float,
+    train: bool,
+    name: str,
+    autocast: torch.dtype | None = None,
+) -> Tensor:
     outputs, inputs = _FORMATS[name].shape
     if x.shape[1] != inputs:
         raise RuntimeError(f"A quantized layer with {inputs} input features is given {x.shape[1]}.")
-    return x.new_empty(x.shape[0], outputs)
+    return x.new_empty(x.shape[0], outputs, dtype=_FORMATS[name].result_dtype(x, train, autocast))
 
 
 @quantized_linear_backward.register_fake
@@ -58,13 +78,15 @@ def _(gradient: Tensor, words: Tensor, name: str) -> Tensor:
 
 def _save_weight(ctx: Any, inputs: tuple, output: Tensor) -> None:
     ctx.save_for_backward(inputs[1])
-    ctx.format_name = inputs[-1]
+    ctx.format_name = next(item for item in inputs if isinstance(item, str))
+    ctx.dtypes = [getattr(inputs[position], "dtype", None) for position in (0, 2)]
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     wants_x, _, wants_bias = (*ctx.needs_input_grad, False)[:3]
-    of_x = quantized_linear_backward(gradient, *ctx.saved_tensors, ctx.format_name) if wants_x else None
-    return of_x, None, gradient.sum(0) if wants_bias else None, None, None, None
+    (words,), (x_dtype, bias_dtype) = ctx.saved_tensors, ctx.dtypes
+    of_x = quantized_linear_backward(gradient.to(x_dtype), words, ctx.format_name) if wants_x else None
+    return of_x, None, gradient.sum(0, dtype=bias_dtype) if wants_bias else None, None, None, None, None
 
 
 def _double_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -79,11 +101,13 @@ QUANTIZED_MATMULS = (torch.ops.zfx.quantized_linear.default, torch.ops.zfx.quant
 def linear_layer(module: Any, x: Tensor, words: Tensor, name: str) -> Tensor:
     """The forward of `Linear4bit`, `Linear8bitLt` or `Linear`. A trace watches it, and so guards these settings."""
     kind = x.device.type
-    dtype = getattr(module, "compute_dtype", None) or x.dtype
-    if kind != "meta" and torch.is_autocast_enabled(kind):
-        dtype = torch.get_autocast_dtype(kind)
+    autocast = torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
     threshold = float(getattr(getattr(module, "state", None), "threshold", 0.0))
-    bias = module.bias
-    rows, bias = x.reshape(-1, x.shape[-1]).to(dtype), None if bias is None else bias.to(dtype)
-    result = torch.ops.zfx.quantized_linear.default(rows, words, bias, threshold, module.training, name)
-    return result.view(*x.shape[:-1], result.shape[-1]).to(x.dtype)
+    rows, is_cast = x.reshape(-1, x.shape[-1]), _FORMATS[name].casts_input
+    if is_cast:
+        rows, autocast = rows.to(autocast or getattr(module, "compute_dtype", None) or x.dtype), None
+    result = torch.ops.zfx.quantized_linear.default(
+        rows, words, module.bias, threshold, module.training, name, autocast
+    )
+    result = result.view(*x.shape[:-1], result.shape[-1])
+    return result.to(x.dtype) if is_cast else result
