@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from zfx.checkpoint import subclasses
 from zfx.errors import OptionError
 
 # Subclasses come before their bases.
@@ -45,6 +46,8 @@ def _encode(value: Any, where: str, store: Callable[[torch.Tensor, str], str]) -
     def pairs(mapping: Mapping[Any, Any]) -> list[Any]:
         return [[_encode(k, where, store), _encode(item, f"{where}/{k}", store)] for k, item in mapping.items()]
 
+    if isinstance(value, torch.Tensor) and subclasses.can_take_apart(value):
+        return {"subclass": _encode(subclasses.take_apart(value), where, store)}
     if isinstance(value, torch.Tensor):
         return {"tensor": store(value, where)}
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcmMSU":
@@ -92,6 +95,8 @@ def decode(tree: Any, fetch: Callable[[str], Any]) -> Any:
         array = fetch(key).numpy().view(dtype)
         return array[0] if shape is None else array.reshape(shape)
     contents = decode(contents, fetch)
+    if kind == "subclass":
+        return subclasses.put_together(*contents)
     if kind in MAPPINGS:
         return MAPPINGS[kind](dict(contents))
     if kind in NAMESPACES:
