@@ -1,4 +1,5 @@
 import functools
+import gc
 import weakref
 from unittest import mock
 
@@ -9,6 +10,7 @@ from torch.distributed.tensor import DTensor
 import zfx
 from tests.training import seeded
 from tests.zfx.optim.common import Shapes, compiled, take_steps, weights_of
+from zfx.checkpoint import CheckpointError, values
 from zfx.optim import foreign
 from zfx.optim.kinds import is_elementwise
 
@@ -152,6 +154,52 @@ def test_an_elementwise_optimizers_checkpoint_loads_into_shards(ranks, tmp_path)
     ranks(2).run(train, Lion, None, tmp_path, range(2), stage=1)
     for _, share in ranks(4).run(train, Lion, tmp_path, None, range(2, 4), stage=3, mesh={"replicate": 2, "shard": 2}):
         assert share < 0.52
+
+
+def resume_torchaos_8_bit_state(folder):
+    from torchao.optim import AdamW8bit
+
+    def steps(numbers, load=False, save=False):
+        model = zfx.compile(seeded(lambda: torch.nn.Linear(64, 64)), stage=3)
+        optimizer = AdamW8bit(model.parameters(), lr=0.01)
+        if load:
+            zfx.load(folder, model, optimizer)
+        take_steps(model, [optimizer], numbers)
+        if save:
+            zfx.save(folder, model, optimizer)
+        return weights_of(model), optimizer.state[model.weight]["exp_avg"].codes
+
+    with torch.compiler.set_stance("force_eager"):  # Inductor would take a minute.
+        steps([0], save=True)
+        torch.testing.assert_close(steps([1], load=True), steps([0, 1]), rtol=0, atol=0)
+
+
+def test_quantized_state_of_another_library_resumes_exactly(ranks, tmp_path):
+    ranks(2).run(resume_torchaos_8_bit_state, tmp_path)
+
+
+def test_a_checkpoint_rebuilds_no_class_that_is_not_declared_safe():
+    with pytest.raises(CheckpointError, match="import the library"):
+        values.decode({"subclass": ["pathlib.Path", "x"]}, None)
+
+
+def drop_a_step_that_raised():
+    """As the interpreter does at exit, when an op on the tensors that it is clearing would abort the process."""
+
+    def raising_at_the_bias(update, group):
+        return normalized(update, group) if update.ndim == 2 else 1 / 0
+
+    model = compiled(stage=1)
+    optimizer, before = Lion(model.layers.parameters(), raising_at_the_bias), weights_of(model)
+    with pytest.raises(ZeroDivisionError):
+        take_steps(model, [optimizer], [0])
+    foreign._UNDER_WAY.pop(optimizer)
+    gc.collect()
+    assert torch.equal(model.layers[0].weight.full_tensor(), before["layers.0.weight"])
+
+
+def test_nothing_is_written_back_when_the_collector_ends_a_step(ranks):
+    ranks(2).run(drop_a_step_that_raised)
 
 
 def test_only_what_is_seen_to_be_elementwise_counts_as_such():
