@@ -60,6 +60,8 @@ class Strategy:
     """The symbols' values by which passes judge what pays, where calls have outgrown the one that was traced."""
     splits: bool = True
     """Whether the ranks along the inner axes share the work. Otherwise each does all of it, on whole weights."""
+    sums_locally: bool = False
+    """Whether gradients stay whole at stages 2 and 3 too, so that many backward passes take one reduction."""
 
     @classmethod
     def as_asked(cls, options: Options, layout: Layout) -> "Strategy":
@@ -121,7 +123,8 @@ class Setting:
 
     def shards_gradients(self, bucket: int) -> bool:
         """Offloaded gradients stream to the host shard by shard, so stage 1 doesn't keep those whole either."""
-        return self.strategy.stage >= 2 or bucket in self.strategy.offloaded_optimizer or self._is_split(bucket)
+        by_stage = self.strategy.stage >= 2 and not self.strategy.sums_locally
+        return by_stage or bucket in self.strategy.offloaded_optimizer or self._is_split(bucket)
 
     def _is_split(self, bucket: int) -> bool:
         """A rank computes with just a block of such a bucket, so from stage 1 on it holds nothing of it whole."""

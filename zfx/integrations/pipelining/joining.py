@@ -1,6 +1,7 @@
 """Finds the other stages of a pipeline, and refuses those that don't make up one model."""
 
 import weakref
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -44,6 +45,8 @@ def join(module: torch.nn.Module, index: int, count: int, device: torch.device, 
     with world.all_or_none(DOING):
         _check_own(pipeline, engine, torch.device(device), indexes)
         _check_together([stage for stages in places for stage in stages], group.size())
+    if engine.setting.strategy.stage >= 2:
+        engine.place(engine.setting.but(strategy=replace(engine.setting.strategy, sums_locally=True)))
     for number, part in pipeline.parts.items():
         part.pipeline = pipeline
         if _is_fp16(part):

@@ -52,7 +52,7 @@ def parity(optimizer=SGD, family="zfx", order=2, lengths=(5, 5), reductions=None
 FP16 = {"precision": "fp16", "loss_scale": LossScale(initial=1024.0, hysteresis=1)}
 CASES = {
     "1F1B": (4, {"stage": 1, "reductions": 1}),
-    "GPipe": (4, {"schedule": "GPipe", "stage": 3, "persistence_threshold": 0, "reductions": 2, "family": "torch"}),
+    "GPipe": (4, {"schedule": "GPipe", "stage": 3, "persistence_threshold": 0, "reductions": 1, "family": "torch"}),
     "zero bubble": (2, {"schedule": "InterleavedZeroBubble", "cuts": FOUR, "family": "torch", "order": float("inf")}),
     "V": (2, {"schedule": "ZBVZeroBubble", "cuts": FOUR, "optimizer": ADAMW}),
     "changing lengths": (2, {"lengths": (5, 3)}),
