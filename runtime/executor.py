@@ -66,15 +66,12 @@ class Program:
         self._turns_taken = {node: describe(node, store) for node in self.turns if store.world.size > 1}
         states = map(value_of, find(graph, ops.state, phase=phase))
         self._copies_host_weights = any((value.role, value.tier) == (Role.WEIGHT, Tier.CPU) for value in states)
-        given = {node.name for node in graph.find_nodes(op="placeholder")}
-        split = [axis for axis, name in COORDINATES.items() if name in given]
+        axes = {name: axis for axis, name in COORDINATES.items()}
+        split = [axes[node.name] for node in graph.find_nodes(op="placeholder") if node.name in axes]
         self._is_split = bool(split) and phase is not Phase.UPDATE
-        names = (node.name for node in graph.find_nodes(op="placeholder") if phase is Phase.FORWARD)
-        places = {COORDINATES[axis]: store.mesh.coordinate(store.world.rank, axis) for axis in split}
-        self._coordinates = [places[name] for name in names if name in places]
-        tangents = digest(sorted(node.args for node in find(graph, ops.tangent, phase=phase)))
-        self._entry = [Request(Kind.EXCHANGE, store.id, 0, tangents)] * self._is_split
-        """All ranks must enter a phase whose work they share."""
+        self._coordinates = [store.mesh.coordinate(store.world.rank, axis) for axis in split if phase is Phase.FORWARD]
+        self._entry = [Request(Kind.EXCHANGE, store.id)] * bool(self._coordinates)
+        """A rank may have failed since all agreed to share this forward."""
         updates = find(graph, ops.update, phase=phase)
         self._on_update_stream = {bucket_of(node) or 0 for node in updates if info(node).runs_on}
         self.views: dict[int, list[torch.Tensor]] = {}

@@ -16,7 +16,7 @@ from zfx.ir.sizes import ONE, sizes_of, with_shape
 from zfx.ir.tokens import ATTENTIONS, Axis, arguments_of, name_of, values_of
 from zfx.ir.values import Value
 from zfx.passes.memory.likelihoods import reduce_outside
-from zfx.passes.parallel.placement import QUERIES
+from zfx.passes.parallel.placement import GROUPED, QUERIES
 from zfx.passes.parallel.split import split
 from zfx.passes.parallel.tensor import is_head
 
@@ -38,7 +38,7 @@ def _tokens(node: Node) -> Axis | None:
     """Where the tokens are known to be. In an input or its embedding, they come just before the features."""
     if node.target in (ATTEND, ATTEND_BACKWARD):
         return QUERIES
-    if is_head(node):
+    if is_head(node) or (node.target is GROUPED and len(value_of(node).shape) == 2):  # Any rows will do for these.
         return Axis((0,))
     value = info(node).result
     if not isinstance(value, Value) or len(value.shape) not in (2, 3) or sizes_of(value)[-2] == ONE:
@@ -55,10 +55,11 @@ def _is_input(node: Node) -> bool:
 
 
 def _can_attend_in_parts(node: Node) -> bool:
-    """A dropout's mask would depend on the parts."""
+    """A dropout's mask would depend on the parts. Causal pieces can't be merged if a mask hides all of one."""
     named = arguments_of(node)
     query, key = (sizes_of(value_of(named[name])) for name in ("query", "key"))
-    return not named["dropout_p"] and len(query) == 4 and (not named["is_causal"] or query[2] == key[2])
+    is_plain = query[2] == key[2] and named.get("attn_mask", named.get("attn_bias")) is None
+    return not named["dropout_p"] and len(query) == 4 and (is_plain or not named["is_causal"])
 
 
 def _attend_in_parts(node: Node) -> None:

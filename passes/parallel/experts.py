@@ -20,10 +20,10 @@ from zfx.ir.setting import Setting
 from zfx.ir.sizes import ONE, Size, sizes_of, with_shape
 from zfx.ir.tokens import RESHAPES, SHAPES, Axis, follow, name_of, values_of
 from zfx.ir.values import Form, Phase, Tier, Value
+from zfx.passes.parallel.placement import GROUPED
 from zfx.passes.parallel.resharding import Resharder, add_coordinate, resized
 
 aten = torch.ops.aten
-GROUPED = aten._grouped_mm.default
 
 
 class Route(NamedTuple):
@@ -55,9 +55,9 @@ def experts(graph: Graph, setting: Setting) -> Graph:
 
 
 def _keeps_experts(node: Node) -> bool:
-    """Whether it is a cast or a transpose that leaves the first dimension alone."""
-    split = follow(node, Axis((0,))) if name_of(node) in ("_to_copy", "transpose", "permute", "clone") else None
-    return split is not None and list(split.inputs.values()) == [Axis((0,))]
+    """Whether it is a cast, a scale or a transpose that leaves the first dimension alone."""
+    split = follow(node, Axis((0,))) if name_of(node) in ("_to_copy", "transpose", "permute", "clone", "mul") else None
+    return split is not None and len(node.all_input_nodes) == 1 and list(split.inputs.values()) == [Axis((0,))]
 
 
 class _Dispatcher:

@@ -26,6 +26,7 @@ aten = torch.ops.aten
 Placement = Axis | Partial | None
 """None stands for a value that all ranks have whole."""
 Seeds = Callable[[Node], Axis | None]
+GROUPED = aten._grouped_mm.default
 QUERIES = Axis((2,))
 ROUNDS = 2  # What goes up in one may go down another way in the next.
 
@@ -69,10 +70,29 @@ def _attention(node: Node) -> Labels:
     return Labels([*inputs, (mask, of_mask)], [by_query, by_query[:3]] if node.target is ATTEND else results, ["query"])
 
 
+def _grouped(node: Node) -> Labels | None:
+    left, right, ends, *more = *operands(node), None
+    if ends is None or any(more) or any(node.kwargs.values()) or _rank(left) != 2:
+        return None
+    if _rank(right) == 3:
+        return Labels([(left, ["row", None]), (right, [None] * 3)], [["row", None]])
+    return Labels([(left, [None, "row"]), (right, ["row", None])], [[None] * 3], ["row"])
+
+
+def _picked_rows(node: Node) -> Labels | None:
+    source, (index, *more) = operands(node)
+    if more or index is None or _rank(index) != 1 or value_of(index).dtype is torch.bool:
+        return None
+    rest = [None] * (_rank(source) - 1)
+    return Labels([(source, [None, *rest]), (index, ["row"])], [["row", *rest]])
+
+
 ACROSS_RANKS = RULES | {
     **dict.fromkeys(("part", "joined", "summed"), _resharding),
     **dict.fromkeys(("scaled_dot_product_part", "scaled_dot_product_part_backward"), _attention),
     "loop": _loop,
+    "_grouped_mm": _grouped,
+    "index": _picked_rows,
     "embedding_dense_backward": _embedding_backward,
 }
 """With the ops that no tile can hold."""
@@ -170,6 +190,8 @@ class Placements:
     def _try(self, node: Node, index: Any, through: Node | None = None, item: int = 0) -> bool:
         split = follow(node, index, through, item, ACROSS_RANKS) if self._may_change(node) else None
         if split is None or (node.target in (ATTEND, ATTEND_BACKWARD) and split.results[0] != QUERIES):
+            return False
+        if node.target is GROUPED and any(cut != Axis(cut.dims) for cut in split.inputs.values()):
             return False
         if not _is_tensor(node):
             used = (operands(user)[1] if user.target is operator.getitem else -1 for user in node.users if user.users)

@@ -14,13 +14,13 @@ from zfx.ir import ops
 from zfx.ir.attention import ATTEND, ATTEND_BACKWARD
 from zfx.ir.effects import is_view, remove_dead_code
 from zfx.ir.graph import Cursor, add_item, annotate, erase, find, info, operands, phase_of, value_of
-from zfx.ir.parts import SPREAD
+from zfx.ir.parts import ENDS_IN_PART, SPREAD
 from zfx.ir.setting import Setting
-from zfx.ir.sizes import sizes_of
+from zfx.ir.sizes import Size, sizes_of
 from zfx.ir.tokens import Axis, Partial, name_of, values_of
 from zfx.ir.values import Form, Phase, Role, Value
 from zfx.passes.memory.regions import Survey, copy_on_part
-from zfx.passes.parallel.placement import Placement, Placements, Seeds, users_of
+from zfx.passes.parallel.placement import GROUPED, Placement, Placements, Seeds, users_of
 from zfx.passes.parallel.resharding import Resharder, add_coordinate
 
 aten = torch.ops.aten
@@ -46,6 +46,8 @@ class _Rewriter:
         self.shaper = Resharder(Cursor.before(self.end), axis, setting.layout.mesh.size(axis))
         self.versions: dict[Node, dict[Placement, Node]] = {}
         """What stands for a node in this phase, where that isn't just itself."""
+        self._ends: dict[Node, Node] = {}
+        """For the ends of a grouped matmul's groups, those within this rank's part of the rows."""
         self.replaced: set[Node] = set()
         # Asked now, while the graph is as it was.
         self._readers = {node: users_of(node) for node in operands(self.end)[1]}
@@ -153,12 +155,21 @@ class _Rewriter:
         def read(source: Node) -> Node:
             if name_of(node).startswith("new_"):
                 return next(iter(self.versions.get(source, {None: source}).values()))
+            if node.target is GROUPED and source is node.args[2]:
+                return self._ends_in_part(source, length)
             return self._read(source, split.inputs.get(source))
 
         copy = copy_on_part(shaper, node, split, shaper.part_length(length), read)
         if node.target in (ATTEND, ATTEND_BACKWARD):
             copy.args = (*copy.args[:-2], shaper.ranks, shaper.rank)
         return shaper.cast(copy, value_of(node).dtype) if name_of(node) == "sum" else copy
+
+    def _ends_in_part(self, ends: Node, rows: Size) -> Node:
+        if ends not in self._ends:
+            shaper = self.shaper
+            how = shaper.number(rows), shaper.ranks, shaper.rank, shaper.is_folded
+            self._ends[ends] = shaper.like(ENDS_IN_PART, self._read(ends), *how)
+        return self._ends[ends]
 
     def _on_terms(self, node: Node) -> Node:
         terms = self.placements.terms[node]
@@ -178,7 +189,9 @@ class _Rewriter:
         outputs = torch.fx.map_arg(outputs, self._read)
         placements = {node: self._to_save(node) for node in saved}
         self.versions = {node: {each: self._read(node, each)} for node, each in placements.items()}
-        self.end.args = outputs, list(dict.fromkeys(self.versions[node][each] for node, each in placements.items()))
+        self._ends = {ends: own for ends, own in self._ends.items() if ends in placements}
+        kept = [self.versions[node][each] for node, each in placements.items()]
+        self.end.args = outputs, list(dict.fromkeys([*kept, *self._ends.values()]))
         return {node: each for node, each in placements.items() if node.op != "placeholder"}
 
     def _to_save(self, node: Node) -> Placement:

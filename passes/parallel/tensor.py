@@ -19,9 +19,8 @@ aten = torch.ops.aten
 
 @declare(needs=Property.PRUNED, gives=Property.SPLIT)
 def tensor(graph: Graph, setting: Setting) -> Graph:
-    heads = (
-        _weight_behind(source) for loop in filter(is_head, find(graph, ops.loop)) for source in loop.all_input_nodes
-    )
+    inputs = (source for loop in filter(is_head, find(graph, ops.loop)) for source in loop.all_input_nodes)
+    heads = (_path_to_weight(source)[-1] for source in inputs)
     read_whole = {weight.args[0] for weight in heads if weight.target is ops.parameter}
 
     def blocks(node: Node) -> Axis | None:
@@ -34,8 +33,9 @@ def tensor(graph: Graph, setting: Setting) -> Graph:
         return Axis((slot.split_dim,), inner=Size.of(bucket.block_shape(slot)[slot.split_dim]))
 
     for node in find(graph, aten.addmm.default):
-        index = blocks(_weight_behind(operands(node)[2]))
-        if index and index.dims == (1,) and not node.kwargs:  # The bias is added once, to the sum of the ranks' terms.
+        path = _path_to_weight(operands(node)[2])
+        index, turns = blocks(path[-1]), sum(step.target is aten.t.default for step in path)
+        if index and index.dims == (turns % 2,) and not node.kwargs:  # The bias is added once, to the sum of the terms.
             cursor, value = Cursor.before(node), value_of(node)
             product = cursor.add(aten.mm.default, *node.args[1:], result=value)
             substitute(node, cursor.add(aten.add.Tensor, product, node.args[0], result=value))
@@ -57,7 +57,9 @@ def is_head(node: Node) -> bool:
     return node.target is ops.loop and any(map(flops_of, operands(node)[0].graph.nodes))
 
 
-def _weight_behind(node: Node) -> Node:
-    while is_view(node) or node.target is aten._to_copy.default:
-        node = operands(node)[0]
-    return node
+def _path_to_weight(node: Node) -> list[Node]:
+    """Through views and casts."""
+    path = [node]
+    while is_view(path[-1]) or path[-1].target is aten._to_copy.default:
+        path.append(operands(path[-1])[0])
+    return path

@@ -5,7 +5,7 @@ all-gather copies twice, so there the ranks exchange rows directly, from and int
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -182,7 +182,7 @@ class Exchange:
         self._channel, self._op, self._shift, self._scale = channel, op, other or 0, scale
         self._sent = tensor.detach().contiguous()
         rows = {"all_gather": lambda n: n * channel.size, "reduce_scatter": lambda n: n // channel.size}.get(op)
-        self.result = tensor.new_empty((rows(len(tensor)), *tensor.shape[1:]) if rows else tensor.shape)
+        self.result = _room(tensor, (rows(len(tensor)), *tensor.shape[1:]) if rows else tensor.shape)
 
     def run(self) -> None:
         channel, sent, result = self._channel, self._sent, self.result
@@ -218,7 +218,7 @@ class RaggedExchange:
     def __init__(self, channel: Channel, tensor: torch.Tensor, sent: torch.Tensor, received: torch.Tensor) -> None:
         self._channel, self._counts = channel, (received.tolist(), sent.tolist())
         self._sent = tensor.detach().contiguous()
-        self.result = tensor.new_empty((sum(self._counts[0]), *tensor.shape[1:]))
+        self.result = _room(tensor, (sum(self._counts[0]), *tensor.shape[1:]))
 
     def run(self) -> None:
         (*received, _), (*sent, _) = self._counts
@@ -226,6 +226,12 @@ class RaggedExchange:
         self.result[sum(received) :].zero_()
         rows = self.result[: sum(received)], self._sent[: sum(sent)]
         dist.all_to_all_single(*rows, received, sent, group=self._channel.group)
+
+
+def _room(like: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """A stream's thread writes it, and that is never in inference mode."""
+    with torch.inference_mode(False):
+        return torch.empty(shape, dtype=like.dtype, device=like.device)
 
 
 def _rows(whole: torch.Tensor, slot: Any, part: int) -> torch.Tensor:

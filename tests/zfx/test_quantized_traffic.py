@@ -140,11 +140,11 @@ def bytes_sent(two_hosts=False, **options):
     with mock.patch.dict(join_world(None, None)[0].hosts, hosts):
         model = zfx.compile(model, **options)
 
-    def exchange(channel, sends, receives, real=Channel._exchange):
+    def exchange(channel, sends, receives, real=Channel.exchange):
         sent.extend((peer // 2 != channel.rank // 2, data.nbytes) for peer, _, data in sends)
         real(channel, sends, receives)
 
-    with mock.patch.object(Channel, "_exchange", exchange):
+    with mock.patch.object(Channel, "exchange", exchange):
         model(x).sum().backward()
     return sum(nbytes for _, nbytes in sent), sum(nbytes for is_far, nbytes in sent if is_far), planned
 

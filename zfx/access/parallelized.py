@@ -161,7 +161,7 @@ class _Probe:
 
     def call(self, entry: Entry, args: tuple, kwargs: dict[str, Any]) -> Any:
         result = self._call_scope.run(entry, args, kwargs)
-        if f"{entry.name}.weight" in self._placements:
+        if f"{entry.name}.weight" in self._placements and isinstance(entry.module, nn.Linear):
             self._sample(entry.name, result)
         return result
 

@@ -115,6 +115,8 @@ class Call:
         self.where = f"of {module}" if module else "of the model"
         self.borrowed = {name: call_scope.borrow(name) for name in compiled.borrowed}
         self.rerun: Rerun | None = None
+        team = call_scope.engine.team
+        self._split_as = team.regions if team and compiled.forward.setting.strategy.splits else None
         self.inputs = 0
         self.trained: list[str] = []
 
@@ -210,6 +212,8 @@ class Call:
         for bucket, slots in variant.program(Phase.BACKWARD).slots_read.items():
             self._check_unchanged(bucket, slots)
         self._check_named(name for name in variant.borrowed[Phase.BACKWARD] if name not in self.borrowed)
+        if self._split_as is not None and (team := self.call_scope.engine.team):
+            team.begin_backward(self._split_as, self.where, variant.graph, tangents, variant.setting.probe is not None)
         return self._run(variant, Phase.BACKWARD, saved, {i: t.contiguous() for i, t in tangents.items()})
 
     def _check_unchanged(self, bucket: int, slots: Iterable[int]) -> None:

@@ -65,6 +65,13 @@ def join_parts(stacked: Tensor, dim: int, length: int, folded: bool) -> Tensor:
     return result
 
 
+@torch.library.custom_op("zfx::ends_in_part", mutates_args=())
+def ends_in_part(ends: Tensor, length: int, ranks: int, rank: int, folded: bool) -> Tensor:
+    """Where groups of consecutive rows end within a part of those rows."""
+    pieces = pieces_of(length, ranks, folded)[rank]
+    return torch.stack([(ends - start).clamp(0, size) for start, size in pieces]).sum(0, dtype=ends.dtype)
+
+
 @torch.library.custom_op("zfx::spread", mutates_args=())
 def spread(block: Tensor, dim: int, ranks: int, rank: int, copies: int) -> Tensor:
     """A weight's gradient, from the block that this rank makes in the place of so many `copies` of its batch."""
@@ -92,6 +99,5 @@ def route(ends: Tensor, rank: int, rows: int) -> tuple[Tensor, Tensor, Tensor, T
     return next(sizes), next(sizes), order, inverse, own.sum(0).cumsum(0, dtype=torch.int32)
 
 
-PART, STACK_PARTS, JOIN_PARTS, SPREAD, ROUTE = (
-    getattr(torch.ops.zfx, name).default for name in ("part", "stack_parts", "join_parts", "spread", "route")
-)
+PART, STACK_PARTS, JOIN_PARTS = (getattr(torch.ops.zfx, name).default for name in ("part", "stack_parts", "join_parts"))
+ENDS_IN_PART, SPREAD, ROUTE = (getattr(torch.ops.zfx, name).default for name in ("ends_in_part", "spread", "route"))

@@ -47,7 +47,7 @@ def weight_splits(model: nn.Module, options: Options, quantized: Collection[str]
             if parameter.shape[dim] % ranks:
                 raise OptionError(
                     f"The tensor axis has {ranks} ranks, which don't divide the {parameter.shape[dim]} "
-                    f"{('outputs', 'inputs')[dim]} of {name}: change its size, or pass a tp_plan without that module."
+                    f"{('rows', 'columns')[dim]} of {name}: change its size, or pass a tp_plan without that module."
                 )
             splits[name] = WeightSplit(TENSOR, dim)
     if options.expert_parallel > 1:
@@ -97,12 +97,16 @@ def _planned(model: nn.Module, given: dict[str, str]) -> list[tuple[nn.Parameter
 
 def _linear(module: nn.Module, by_outputs: bool) -> list[tuple[nn.Parameter, int]]:
     """Under an adapter, the layer that it wraps has the largest matrix. The adapter's own matmuls follow the split."""
-    layers = (dict(each.named_parameters(recurse=False)) for each in module.modules())
-    matrices = [own for own in layers if "weight" in own and own["weight"].dim() == 2]
+    layers = ((layer, dict(layer.named_parameters(recurse=False))) for layer in module.modules())
+    matrices = [(layer, own) for layer, own in layers if "weight" in own and own["weight"].dim() == 2]
     if not matrices:
         return []
-    own = max(matrices, key=lambda layer: layer["weight"].numel())
-    return [(own[name], 0) for name in ("weight", "bias") if name in own] if by_outputs else [(own["weight"], 1)]
+    layer, own = max(matrices, key=lambda pair: pair[1]["weight"].numel())
+    # Some layers keep their matrix transposed, which their bias shows.
+    outputs = int(not isinstance(layer, nn.Linear) and "bias" in own and own["bias"].shape == own["weight"].shape[1:])
+    if not by_outputs:
+        return [(own["weight"], 1 - outputs)]
+    return [(own["weight"], outputs), *([(own["bias"], 0)] if "bias" in own else [])]
 
 
 def _stacked_experts(model: nn.Module, ranks: int) -> list[nn.Parameter]:

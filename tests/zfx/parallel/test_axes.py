@@ -13,7 +13,7 @@ import zfx
 from tests import architectures
 from tests.training import assert_same_weights, batch_for, check_parity, opaque_regions, seeded
 from tests.zfx.parallel.models import collectives, decoder, fixed, mixture, packed, ragged
-from zfx.errors import OptionError
+from zfx.errors import CollectiveError, OptionError
 from zfx.testing import RandomModel
 
 CONTEXT, TENSOR = {"context": 2}, {"tensor": 2}
@@ -110,6 +110,7 @@ def test_the_plan_reaches_through_lora(ranks):
     ("make_model", "options"),
     [
         (mixture(num_hidden_layers=1), {"mesh": {"shard": 2} | TENSOR, "expert_parallel": 2, "bucket_size": 999}),
+        (mixture(num_hidden_layers=1), {"mesh": {"shard": 2} | CONTEXT, "expert_parallel": 2}),
         (decoder(num_hidden_layers=1, vocab_size=4096), {"mesh": CONTEXT | TENSOR, "stage": 3}),
     ],
 )
@@ -165,7 +166,7 @@ class Untraceable(nn.Module):
 
 
 def partly_eager(warns, **options):
-    with pytest.warns(UserWarning, match="ranks ran different code") if warns else torch.enable_grad():
+    with pytest.warns(UserWarning, match="differ in their code") if warns else torch.enable_grad():
         model = check_parity(Untraceable, rows, first_output, clip=0.5, **options)
     return list(opaque_regions(model)), collectives(model)
 
@@ -198,7 +199,7 @@ class Noisy(Untraceable):
 def with_noise_of_their_own():
     plain, model = seeded(Noisy), zfx.compile(seeded(Noisy), mesh=TENSOR)
     batch = rows(torch.Generator().manual_seed(0))
-    with pytest.warns(UserWarning, match="on different values"):
+    with pytest.warns(UserWarning, match="differ in their code, hooks or values"):
         torch.testing.assert_close(first_output(model, batch), first_output(plain, batch))
 
 
@@ -262,7 +263,7 @@ def refusals():
         (odd, {"expert_parallel": 2}, "stacked in parameters of three dimensions"),
         (mixture(num_experts=3)(), {"expert_parallel": 2}, "doesn't divide the 3 experts"),
         (odd, plan, "no tp_plan says how"),
-        (odd, plan | {"tp_plan": {"0": "colwise"}}, "don't divide the 3 outputs of 0.weight"),
+        (odd, plan | {"tp_plan": {"0": "colwise"}}, "don't divide the 3 rows of 0.weight"),
         (odd, plan | {"tp_plan": {"0": "diagonal"}}, "unknown style 'diagonal'"),
         (odd, plan | {"tp_plan": {"1": "rowwise"}}, "no linear layer of that name"),
         (odd, {"tp_plan": {"0": "rowwise"}}, "needs a tensor axis"),
@@ -285,3 +286,54 @@ def different_batches():
 
 def test_different_batches_in_a_group_are_an_error_on_every_rank(ranks):
     ranks(4).run(different_batches)
+
+
+def different_floats():
+    model, rank = zfx.compile(small(), mesh=TENSOR), dist.get_rank()
+    x, tokens = rows(torch.Generator().manual_seed(0))
+    for given in (torch.eye(4)[rank : rank + 3], (x + rank).requires_grad_()):
+        with pytest.raises(OptionError, match="different batches"):
+            model(given, tokens)
+    model((x * (1 + 1e-6 * rank)).requires_grad_(), tokens)
+
+
+def test_floats_may_differ_only_by_the_rounding_of_what_computed_them(ranks):
+    ranks(2).run(different_floats)
+
+
+def different_backwards():
+    rank, batch = dist.get_rank(), rows(torch.Generator().manual_seed(0))
+    model = zfx.compile(small(), mesh=CONTEXT)
+    with pytest.raises(CollectiveError, match="Compute the same loss on both"):
+        (first_output(model, batch) * (1 + rank)).backward()
+    model = zfx.compile(small(), expert_parallel=2)
+    with pytest.raises(CollectiveError, match=r"rank 0 is in .* split call 1; rank 1 is in .* split call 2"):
+        [first_output(model, batch) for _ in range(2)][rank].backward()
+    with torch.inference_mode():
+        torch.testing.assert_close(first_output(model, batch), first_output(small(), batch))
+
+
+def test_different_backwards_are_an_error_on_every_rank(ranks):
+    ranks(2).run(different_backwards)
+
+
+class Transposed(nn.Module):
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.randn(inputs, outputs)), nn.Parameter(torch.randn(outputs))
+
+    def forward(self, x):
+        return torch.addmm(self.bias, x, self.weight)
+
+
+def with_transposed_layers():
+    def make():
+        return nn.Sequential(Transposed(4, 8), nn.Tanh(), Transposed(8, 4))
+
+    options = {"mesh": TENSOR, "tp_plan": {"0": "colwise", "2": "rowwise"}}
+    return collectives(check_parity(make, rows, lambda model, batch: model(batch[0]).square().mean(), **options))
+
+
+def test_a_plan_fits_layers_that_keep_their_matrix_transposed(ranks):
+    found = ranks(2).run(with_transposed_layers)[0]
+    assert [key for key in found if key[2] == "tensor"] == [("forward", "all_reduce", "tensor")]

@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import zfx
@@ -16,20 +17,22 @@ from zfx.errors import OptionError
 class Block(nn.Module):
     def __init__(self, is_fused=False):
         super().__init__()
+        self.embed = nn.Embedding(10, 6)
         self.up, self.down, self.is_fused = nn.Linear(6, 16), nn.Linear(8 if is_fused else 16, 6), is_fused
 
     def forward(self, x):
-        hidden = self.up(x)
+        hidden = self.up(self.embed(x))
         return self.down(torch.mul(*hidden.chunk(2, -1)) if self.is_fused else hidden.tanh()).square().mean()
 
 
 def split(model, mesh):
-    return parallelize_module(model, mesh["tp"], {"up": ColwiseParallel(), "down": RowwiseParallel()})
+    plan = {"embed": RowwiseParallel(input_layouts=Replicate()), "up": ColwiseParallel(), "down": RowwiseParallel()}
+    return parallelize_module(model, mesh["tp"], plan)
 
 
 def train_split_models():
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
-    batches = torch.randn(2, 2, 5, 6, generator=torch.Generator().manual_seed(1))
+    batches = torch.randint(10, (2, 2, 5), generator=torch.Generator().manual_seed(1))
     for given in (None, mesh["dp"]):
         reference, model = seeded(Block), split(seeded(Block), mesh)
         plain, optimizer = (torch.optim.SGD(each.parameters(), lr=0.5) for each in (reference, model))
