@@ -4,56 +4,17 @@ A rank's shard is a range of a weight's elements. Those of them that lie in one 
 messages arrive in place and leave from there, and only the shard's side is rearranged.
 """
 
-import functools
-import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from zfx.ir.layout import Bucket, Slot
+from zfx.ir.cuts import cuts_of
+from zfx.ir.layout import Bucket
 from zfx.ir.mesh import Mesh
 from zfx.runtime.comm.collectives import Channel, Message
 from zfx.runtime.kernels import Table
 from zfx.runtime.memory.buffers import Buffer, Tables
-
-
-class Cut(NamedTuple):
-    """A weight as rows of `blocks` runs, each of `run` elements."""
-
-    slot: Slot
-    blocks: int
-    run: int
-
-    def range_of(self, part: int) -> tuple[int, int]:
-        start = min(part * self.slot.chunk, self.slot.numel)
-        return start, start + self.slot.length(part)
-
-    def before(self, element: int, block: int) -> int:
-        """How many of a block's elements come before one of the weight's."""
-        rows, rest = divmod(element, self.blocks * self.run)
-        return rows * self.run + min(max(rest - block * self.run, 0), self.run)
-
-    def in_block(self, part: int, block: int) -> slice:
-        return slice(*(self.before(end, block) for end in self.range_of(part)))
-
-    def in_shard(self, shard: torch.Tensor, part: int, block: int) -> Iterator[torch.Tensor]:
-        """The same elements, as views of the part: the rest of a run, whole runs, and the start of another."""
-        span, offset = self.in_block(part, block), self.range_of(part)[0]
-        done = span.start
-        while done < span.stop:
-            row, within = divmod(done, self.run)
-            rows = 0 if within else (span.stop - done) // self.run
-            shape = (rows, self.run) if rows else (1, min(self.run - within, span.stop - done))
-            start = (row * self.blocks + block) * self.run + within - offset
-            yield shard.as_strided(shape, (self.blocks * self.run, 1), shard.storage_offset() + start)
-            done += math.prod(shape)
-
-
-@functools.lru_cache(maxsize=4096)
-def _cuts(bucket: Bucket) -> list[Cut]:
-    runs = (math.prod(slot.shape[slot.split_dim :]) // bucket.blocks for slot in bucket.slots)
-    return [Cut(slot, bucket.blocks, max(run, 1)) for slot, run in zip(bucket.slots, runs, strict=True)]
 
 
 def _pairs(views: Iterator[torch.Tensor], flat: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
@@ -67,7 +28,7 @@ class BlockChannel:
     """Has the collectives of a `Channel` along the shard axis, for block buffers."""
 
     def __init__(self, channel: Channel, mesh: Mesh, bucket: Bucket) -> None:
-        self._channel, self._bucket, self._cuts = channel, bucket, _cuts(bucket)
+        self._channel, self._bucket, self._cuts = channel, bucket, cuts_of(bucket)
         self._block_of = [mesh.coordinate(rank, str(bucket.axis)) for rank in range(channel.size)]
         self._own = self._block_of[channel.rank]
         self._peers = [[p for p in sorted(channel.peers) if self._block_of[p] == b] for b in range(bucket.blocks)]
