@@ -39,16 +39,25 @@ class CostModel:
 
     def bandwidth_along(self, mesh: Mesh, axes: Axes) -> float:
         """Of a rank, while every group along these axes communicates."""
-        ranks, node = mesh.size(*mesh.axes), self.ranks_per_node
-        if ranks <= node or mesh.size(*axes) == ranks:
-            return self.link_bandwidth
-        stride = mesh.stride(axes[-1])
-        if not node % (stride * mesh.size(*axes)):
-            return self.node_bandwidth
-        if stride == 1:
+        if not self.spans_nodes(mesh, axes):
+            return self._within_node(mesh)
+        if (stride := mesh.stride(axes[-1])) == 1:
             return self.link_bandwidth
         # A node's ranks belong to several rings, which share its network.
-        return min(self.node_bandwidth, self.network_bandwidth / min(stride, node))
+        return min(self.node_bandwidth, self.network_bandwidth / min(stride, self.ranks_per_node))
+
+    def direct_seconds(self, mesh: Mesh, near: float, far: float) -> float:
+        """For bytes that each rank sends straight to others, on its own node and beyond. No ring relays them."""
+        own_share = min(self.link_bandwidth, self.network_bandwidth / self.ranks_per_node)
+        return max(near / self._within_node(mesh), far / own_share)
+
+    def spans_nodes(self, mesh: Mesh, axes: Axes) -> bool:
+        """Whether any group along these axes does."""
+        reach = mesh.stride(axes[-1]) * mesh.size(*axes)
+        return mesh.size(*mesh.axes) > self.ranks_per_node and mesh.size(*axes) > 1 and self.ranks_per_node % reach > 0
+
+    def _within_node(self, mesh: Mesh) -> float:
+        return self.link_bandwidth if mesh.size(*mesh.axes) <= self.ranks_per_node else self.node_bandwidth
 
 
 def is_rank_major(bucket: Bucket) -> bool:

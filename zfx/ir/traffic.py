@@ -1,10 +1,16 @@
-"""Which collectives are quantised, and the size of their messages."""
+"""The size of the messages of collectives that are quantised, or that send only blocks."""
+
+import functools
+from dataclasses import replace
+from typing import NamedTuple
 
 from torch.fx import Node
 
 from zfx.ir import ops
 from zfx.ir.blocks import BLOCK_BYTES, QUANTIZABLE, blocks_per_message
-from zfx.ir.graph import bucket_of, info
+from zfx.ir.cuts import Cut, cuts_of
+from zfx.ir.graph import bucket_of, info, value_of
+from zfx.ir.mesh import SHARD, Mesh
 from zfx.ir.setting import Setting
 
 
@@ -26,3 +32,38 @@ def quantized_bytes(collective: Node, setting: Setting) -> int:
     """Of one message for each rank, this one included."""
     bucket, ranks = setting.layout.buckets[bucket_of(collective) or 0], setting.layout.mesh.size(*info(collective).axes)
     return ranks * blocks_per_message(bucket, ranks if collective.target is ops.all_reduce else 1) * BLOCK_BYTES
+
+
+class BlockTraffic(NamedTuple):
+    """The elements of a rank's block that other ranks hold. It sends about as many as it receives."""
+
+    near: int
+    """On its own node."""
+    far: int
+    kept: int
+    """The rest, which its own shard has."""
+
+
+def sends_blocks(collective: Node) -> bool:
+    return value_of(collective).is_block or value_of(collective.args[0]).is_block
+
+
+def block_traffic(collective: Node, setting: Setting) -> list[BlockTraffic]:
+    """For each rank of a replica."""
+    bucket = setting.layout.buckets[bucket_of(collective) or 0]
+    # Repeated layers differ only in their names and places.
+    cuts = tuple(cut._replace(slot=replace(cut.slot, name="", offset=0)) for cut in cuts_of(bucket))
+    return _block_traffic(cuts, setting.layout.mesh, str(bucket.axis), setting.cost.ranks_per_node)
+
+
+@functools.lru_cache(maxsize=256)
+def _block_traffic(cuts: tuple[Cut, ...], mesh: Mesh, axis: str, node: int) -> list[BlockTraffic]:
+    def held(first: int, count: int, block: int) -> int:
+        return sum(cut.in_block(first + count - 1, block).stop - cut.in_block(first, block).start for cut in cuts)
+
+    found, ranks = [], mesh.size(SHARD)
+    for rank in range(ranks):
+        block = mesh.coordinate(rank, axis)
+        kept, on_node = held(rank, 1, block), held(rank - rank % node, node, block)
+        found.append(BlockTraffic(on_node - kept, held(0, ranks, block) - on_node, kept))
+    return found

@@ -130,7 +130,11 @@ class DryRun:
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self._save, lambda tensor: tensor))
             self._eager.append(entry.name)
             stack.callback(self._eager.pop)
-            return entry.__wrapped__(*args, **kwargs)
+            result = entry.__wrapped__(*args, **kwargs)
+            # Made-up values may have led past a weight that real ones reach, such as that of experts.
+            for parameter in entry.module.parameters(recurse=False) if self._guesses.made else ():
+                self.lend(parameter)
+            return result
 
     def _save(self, tensor: torch.Tensor) -> torch.Tensor:
         if torch_private.storage_id(tensor) not in self._counted:

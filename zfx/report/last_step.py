@@ -1,6 +1,7 @@
 """`zfx.explain` and `zfx.metrics`."""
 
 from collections import Counter
+from dataclasses import replace
 
 import torch
 from torch.fx import Graph
@@ -11,6 +12,7 @@ from zfx.engine.compiled_model import Engine
 from zfx.errors import ZfxError
 from zfx.ir import ops
 from zfx.ir.graph import find, info, operands
+from zfx.ir.mesh import SAME_BATCH
 from zfx.pipeline import rewrite
 from zfx.report.report import Report
 from zfx.report.step import Step
@@ -48,9 +50,11 @@ def metrics(model: torch.nn.Module) -> dict[str, float]:
     """Returns a dict of this rank's `step_seconds`, `tokens`, `tokens_per_second` and `peak_bytes` in the last step.
 
     It doesn't communicate. It waits for the device to finish that step, and resets the peak memory counter, so the peak
-    is the highest since the step that was last asked about.
+    is the highest since the step that was last asked about. Ranks that share a batch each count their share of it.
     """
-    return Engine.of(model).meter.read()
+    engine = Engine.of(model)
+    figures, mates = engine.meter.read(), engine.layout.mesh.size(*SAME_BATCH)
+    return figures | {name: figures[name] / mates for name in ("tokens", "tokens_per_second") if mates > 1}
 
 
 def _whole(engine: Engine, run: RegionRun) -> Step:
@@ -61,7 +65,9 @@ def _whole(engine: Engine, run: RegionRun) -> Step:
 
 
 def _stitched(engine: Engine, record: Record) -> Step:
-    setting = engine.setting
+    runs = [event for event in record.events if isinstance(event, RegionRun)]
+    splits = any(run.compiled.latest.setting.strategy.splits for run in runs)
+    setting = engine.setting.but(strategy=replace(engine.setting.strategy, splits=splits))
     trainable = engine.weights.trainable if record.with_gradients else ()
     trace = stitch(list(map(_part, record.events)), setting, trainable)
     name = type(engine.model).__name__

@@ -10,6 +10,7 @@ import torch
 from zfx.capture.interception import Interception
 from zfx.errors import OptionError
 from zfx.ir.layout import Parameter, describe_parameters, plan_layout
+from zfx.ir.mesh import TENSOR
 from zfx.ir.setting import Setting, Strategy
 from zfx.ir.state import ADAM_8BIT_STATE, StateSpec, adam_state
 from zfx.options import Options
@@ -61,7 +62,7 @@ def plan(
 
 
 class Planner:
-    """Traces a model once, for any number of stages and options of the same precision."""
+    """Traces a model once, for any number of stages, meshes and options of the same precision."""
 
     def __init__(
         self,
@@ -82,7 +83,8 @@ class Planner:
         self.moments = MOMENTS[optimizer.lower()]
         self.name, self.options, self.world_size = type(model).__name__, options, world_size
         self.cost = cost_model(device, world_size)
-        self.parameters = _parameters(model, options)
+        self._model, self._described = model, dict[tuple, list[Parameter]]()
+        self.parameters = self._parameters_under(options)
         if optimizer.lower() == "muon":
             self.moments = (replace(self.moments[0], orthogonalized=_hidden_matrices(model, self.parameters)),)
         setting = self.setting(options)
@@ -100,8 +102,15 @@ class Planner:
             self.trace, self.tangents = stitch(run.parts, setting, run.weights.trainable), None
 
     def setting(self, options: Options) -> Setting:
-        layout = plan_layout(self.parameters, options, self.world_size)
+        layout = plan_layout(self._parameters_under(options), options, self.world_size)
         return Setting(options, layout, Strategy.as_asked(options, layout), self.cost, optimizer_state=self.moments)
+
+    def _parameters_under(self, options: Options) -> list[Parameter]:
+        """These options say which of them are split."""
+        key = dict(options.mesh or ()).get(TENSOR, 1), options.tp_plan, options.expert_parallel
+        if key not in self._described:
+            self._described[key] = _parameters(self._model, options)
+        return self._described[key]
 
     def step(self, stage: int | str, accumulating: bool, options: Options | None = None) -> Step:
         setting = self.setting(replace(options or self.options, stage=stage)).but(tangents=self.tangents)

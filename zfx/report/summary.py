@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from rich.filesize import decimal
 
 from zfx.capture.untraceable import Opaque
+from zfx.ir.layout import Layout
+from zfx.ir.mesh import EXPERT, REPLICATE, SAME_BATCH, SHARD
 from zfx.ir.values import StreamName, Tier
 from zfx.planning.simulate import Kind, Simulation
 from zfx.report.largest import largest_at_peak
@@ -38,9 +40,18 @@ def describe(step: Step) -> str:
     parameters = sum(slot.numel for bucket in layout.buckets for slot in bucket.slots)
     dtypes = dict.fromkeys(str(bucket.dtype).removeprefix("torch.") for bucket in layout.buckets)
     return (
-        f"stage {step.setting.strategy.stage} on {counted(layout.world_size, 'rank')}, "
+        f"stage {step.setting.strategy.stage} on {counted(layout.world_size, 'rank')}{_axes(layout)}, "
         f"{counted(parameters, 'parameter')}" + (f" in {' and '.join(dtypes)}" if dtypes else "")
     )
+
+
+def _axes(layout: Layout) -> str:
+    """As the options give them, unless all ranks just shard."""
+    mesh = layout.mesh
+    sizes = {REPLICATE: layout.replicas, SHARD: mesh.size(SHARD) // mesh.size(*SAME_BATCH)}
+    sizes |= {axis: mesh.size(axis) for axis in SAME_BATCH} | {"expert_parallel": mesh.size(EXPERT)}
+    named = ", ".join(f"{axis}={size}" for axis, size in sizes.items() if size > 1)
+    return f" ({named})" if layout.inner or layout.replicas > 1 else ""
 
 
 def memory_table(simulation: Simulation) -> Table:
@@ -75,8 +86,11 @@ def largest_table(step: Step, rows: int) -> Table:
 
 def exposure(simulation: Simulation) -> str:
     stalls = simulation.timeline.stalls
-    communication = stalls.get(StreamName.GATHER, 0.0) + stalls.get(StreamName.REDUCE, 0.0)
+    exchanges = stalls.get(StreamName.EXCHANGE, 0.0)
+    communication = stalls.get(StreamName.GATHER, 0.0) + stalls.get(StreamName.REDUCE, 0.0) + exchanges
     text = f"exposed communication {duration(communication)} ({communication / simulation.seconds:.0%})"
+    if exchanges:
+        text += f", {duration(exchanges)} of it for activations"
     if simulation.transfers:
         offload = simulation.exposed_seconds - communication
         text += f", offload {duration(offload)} ({offload / simulation.seconds:.0%})"
@@ -98,10 +112,10 @@ def opaque_remarks(regions: Sequence[Opaque], most_names: int = 3) -> list[str]:
 
 
 def summary(step: Step) -> str:
-    simulation = step.simulation
+    simulation, gap = step.simulation, "\n" if step.setting.layout.inner else " "
     return "\n".join(
         [
-            f"{step.model}: {describe(step)}. Figures are per rank and step.",
+            f"{step.model}: {describe(step)}.{gap}Figures are per rank and step.",
             "",
             *aligned(memory_table(simulation)),
             "",

@@ -13,12 +13,13 @@ from torch.fx import Graph, Node
 from zfx.errors import OptionError
 from zfx.ir import ops
 from zfx.ir.effects import Aliases
-from zfx.ir.graph import Cursor, copy_graph, info, operands, phase_of, value_of, with_sizes
+from zfx.ir.graph import Cursor, copy_graph, find, info, operands, phase_of, value_of, with_sizes
 from zfx.ir.setting import Pass, Setting
 from zfx.ir.skeleton import empty_graph
-from zfx.ir.values import Phase, Tier, Value
+from zfx.ir.values import Phase, Role, Tier, Value
 from zfx.ir.verify import infer_types
 from zfx.lowering.schedule import fused_pack, only_views
+from zfx.passes.parallel.blocks import blocks, hold_blocks, whole_buffers
 from zfx.pipeline import built_in_passes, passes_for
 from zfx.planning.simulate import Kind, Simulation, simulate
 from zfx.planning.simulate.work import seconds_of
@@ -49,9 +50,12 @@ class Outline:
         self.graph, self.compute_seconds = _outline(_sized(self._whole, sizes), setting)
 
     @functools.cached_property
+    def _rewritten(self) -> Graph:
+        return _sized(_apply(self._later_passes, self._whole, self._setting), self._sizes)
+
+    @functools.cached_property
     def _compared(self) -> tuple[int, float]:
-        graph = _sized(_apply(self._later_passes, self._whole, self._setting), self._sizes)
-        whole, outlined = simulate(graph, self._setting, accumulating=True), self._simulate(self._setting)
+        whole, outlined = simulate(self._rewritten, self._setting, accumulating=True), self._simulate(self._setting)
         waiting = max(whole.exposed_seconds - outlined.exposed_seconds, 0.0)
         offloads = self._setting.strategy.offloaded_activations
         return whole.peak_bytes - _besides_activations(outlined), waiting if offloads else 0.0
@@ -72,7 +76,21 @@ class Outline:
         passes = built_in_passes(setting)
         for name in ON_ACTIVATIONS:
             passes.pop(name, None)
+        if blocks.__name__ in passes:
+            passes[blocks.__name__] = self._hold_blocks
         return simulate(_apply(_split(passes)[1], copy_graph(self.graph), setting), setting, accumulating=True)
+
+    def _hold_blocks(self, graph: Graph, setting: Setting) -> Graph:
+        """The outline doesn't show which part of a weight compute reads, so it follows the whole graph."""
+        in_blocks = {_purpose(node) for node in find(self._rewritten, ops.allocate) if value_of(node).is_block}
+        for origin, buffers in whole_buffers(graph, setting).items():
+            if _purpose(origin) in in_blocks:
+                hold_blocks(buffers, setting.layout.buckets[operands(origin)[0]], setting)
+        return graph
+
+
+def _purpose(buffer: Node) -> tuple[Phase, Role, int | None]:
+    return phase_of(buffer), value_of(buffer).role, value_of(buffer).bucket
 
 
 def _sized(graph: Graph, sizes: dict[str, int]) -> Graph:

@@ -11,6 +11,7 @@ from itertools import accumulate
 from torch.fx import Graph, Node
 
 from zfx.ir import ops
+from zfx.ir.attention import ATTEND_BACKWARD
 from zfx.ir.cost import SMALLEST_KEPT_GRADIENT, gather_scratch, reduce_scratch
 from zfx.ir.effects import Aliases
 from zfx.ir.graph import bucket_of, find, info, is_tensor_flight, operands, tensors_in, value_of
@@ -20,7 +21,7 @@ from zfx.ir.setting import Setting
 from zfx.ir.skeleton import StateTypes, declared_state
 from zfx.ir.state import FLOOR_DTYPE
 from zfx.ir.tokens import ATTENTIONS, name_of
-from zfx.ir.traffic import quantized_bytes
+from zfx.ir.traffic import block_traffic, quantized_bytes, sends_blocks
 from zfx.ir.values import Phase, Role, Tier, Value
 from zfx.lowering.schedule import Action, Instruction, Schedule, fused_pack, schedule
 
@@ -131,8 +132,18 @@ def _scratch_bytes(instructions: list[Instruction], setting: Setting) -> int:
         elif node is not None and node.target in (ops.all_gather, ops.reduce_scatter) and bucket_of(node) is not None:
             whole, scratch = (node, gather_scratch) if node.target is ops.all_gather else (node.args[0], reduce_scratch)
             numel = scratch(setting.layout.buckets[bucket_of(node) or 0], setting.cost.native_collectives)
+            numel = _block_scratch(node, setting) if sends_blocks(node) else numel
             largest[scratch] = max(largest[scratch], numel * value_of(whole).dtype.itemsize)
     return sum(largest.values())
+
+
+def _block_scratch(node: Node, setting: Setting) -> int:
+    """A gather packs what its shard has of other blocks. A reduction has a row for each term, and room to receive."""
+    bucket, traffic = setting.layout.buckets[bucket_of(node) or 0], block_traffic(node, setting)
+    if not any(near or far for near, far, _ in traffic):
+        return 0
+    kept = min(each.kept for each in traffic)
+    return bucket.shard_numel * (1 if node.target is ops.all_gather else 2 * bucket.ways // bucket.blocks) - kept
 
 
 def _gradients(instructions: list[Instruction], types: StateTypes, accumulating: bool, keeps_large: bool) -> list[int]:
@@ -170,6 +181,14 @@ def _attention_workspace(backward: Node) -> int:
     query, key, value = map(value_of, operands(backward)[1:4])
     group = query.shape[1] // max(key.shape[1], 1)
     return 4 * query.numel + (group * (key.nbytes + value.nbytes) if group > 1 else 0)
+
+
+def _workspace(node: Node, on_gpu: bool) -> int:
+    if node.target is ATTEND_BACKWARD:  # It adds up the kernel's gradients of one piece of the queries after another.
+        query, key, value = map(value_of, operands(node)[1:4])
+        return query.nbytes + key.nbytes + value.nbytes + on_gpu * _attention_workspace(node)
+    name = name_of(node)
+    return _attention_workspace(node) if on_gpu and name in ATTENTIONS and name.endswith("backward") else 0
 
 
 def _activations(
@@ -230,9 +249,9 @@ def _activations(
         if node.target is ops.loop:
             tile = (node, TILE_BLOCK)
             sizes[tile], births[tile], deaths[tile] = _tile_bytes(one_tile(node)[0], on_gpu), position, position
-        if on_gpu and (name := name_of(node)) in ATTENTIONS and name.endswith("backward"):
+        if workspace := _workspace(node, on_gpu):
             space = (node, WORKSPACE_BLOCK)
-            sizes[space], births[space], deaths[space] = _attention_workspace(node), position, position
+            sizes[space], births[space], deaths[space] = workspace, position, position
 
     change = [0] * (len(instructions) + 1)
     for block, size in sizes.items():

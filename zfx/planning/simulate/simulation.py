@@ -8,7 +8,7 @@ from torch.fx import Graph
 
 from zfx.ir import ops
 from zfx.ir.effects import Aliases
-from zfx.ir.graph import op_name, value_of
+from zfx.ir.graph import info, is_inner_exchange, op_name, value_of
 from zfx.ir.setting import Setting
 from zfx.ir.values import Phase, Tier
 from zfx.lowering.schedule import Action, Schedule, schedule
@@ -29,7 +29,7 @@ class Simulation:
     memory: Memory
     timeline: Timeline
     collectives: dict[str, Traffic]
-    """By op name."""
+    """By op name, and for those on activations by axis too."""
     transfers: dict[tuple[Tier, Tier], Traffic]
     """By source and target."""
 
@@ -87,7 +87,8 @@ def _traffic(
             if node.target is ops.all_reduce and phase.phase is Phase.UPDATE:  # the two numbers of the norm
                 continue
             if node.target in ops.COLLECTIVES:
-                _count(collectives, op_name(node), bytes_moved(node, setting))
+                axis = f" along {info(node).axes[0]}" if is_inner_exchange(node) else ""
+                _count(collectives, op_name(node) + axis, bytes_moved(node, setting))
             elif not is_skipped(node, phase.phase, accumulating):
                 _count(transfers, (value_of(node.args[0]).tier, value_of(node).tier), bytes_moved(node, setting))
     return collectives, transfers

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from torch.fx import Node
 
 from zfx.ir import ops
-from zfx.ir.graph import value_of
+from zfx.ir.graph import info, value_of
+from zfx.ir.mesh import SHARD
 from zfx.ir.setting import Setting
 from zfx.ir.values import Phase, Role, StreamName, Tier
 from zfx.lowering.schedule import Action, Schedule
@@ -113,6 +114,7 @@ class _Player:
             runs = node is not None and instruction.action is Action.RUN
             if runs and node and not is_skipped(node, schedule.phase, self.accumulating):
                 stop += seconds_of(node, self.setting)
+                stop += self._contend(node, start, stop - start) if stream is StreamName.EXCHANGE else 0.0
                 if stop > start:
                     self.tasks[stream].append(Task(node, start, stop))
             free[stream] = free[shared.get(stream, stream)] = stop
@@ -120,3 +122,12 @@ class _Player:
                 self.weights_ready[instruction.carries] = (stop, stream)
             done.append(stop)
         return began, free[COMPUTE]
+
+    def _contend(self, exchange: Node, start: float, seconds: float) -> float:
+        """An exchange doesn't queue behind weights and gradients on its link, but shares it. Gives its delay."""
+        cost, mesh, link = self.setting.cost, self.setting.layout.mesh, LINK[StreamName.GATHER]
+        if cost.spans_nodes(mesh, info(exchange).axes) != cost.spans_nodes(mesh, (SHARD,)):
+            return 0.0
+        backlog = max(self.free[link] - start, 0.0)
+        self.free[link] += seconds if backlog else 0.0
+        return min(backlog, seconds)

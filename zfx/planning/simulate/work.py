@@ -7,24 +7,28 @@ from torch.fx import Node
 from zfx.ir import ops
 from zfx.ir.cost import gather_scratch
 from zfx.ir.effects import operands_at
-from zfx.ir.graph import bucket_of, info, operands, tensors_in, value_of
+from zfx.ir.graph import bucket_of, info, is_tensor_collective, operands, tensors_in, value_of
 from zfx.ir.op_table import SPECS, Cost, Kind, OpSpec
 from zfx.ir.roofline import compute_seconds
 from zfx.ir.setting import Setting
-from zfx.ir.traffic import quantized_bytes
+from zfx.ir.traffic import block_traffic, quantized_bytes, sends_blocks
 from zfx.ir.values import Tier
 from zfx.lowering.schedule import fused_cast, fused_pack
 
 
 def bytes_moved(node: Node, setting: Setting) -> int:
-    """What a rank sends for a collective, or copies for a transfer."""
+    """What a rank sends for a collective, or copies for a transfer. Where ranks differ, it is their mean."""
     source, target = value_of(node.args[0]), value_of(node)
     ranks = setting.layout.mesh.size(*info(node).axes)
     if node.target in ops.TRANSFERS or (node.target is ops.send_receive and ranks > 1):
         return target.nbytes
     whole = target if node.target is ops.all_gather else source
+    if sends_blocks(node):
+        return sum(near + far for near, far, _ in block_traffic(node, setting)) * whole.dtype.itemsize // ranks
     nbytes = quantized_bytes(node, setting) if info(node).quantized else whole.nbytes
-    return (2 if node.target is ops.all_reduce else 1) * nbytes * (ranks - 1) // ranks
+    # gloo's own reduce-scatter is an all-reduce.
+    is_gloos = node.target is ops.reduce_scatter and is_tensor_collective(node) and not setting.cost.native_collectives
+    return (2 if node.target is ops.all_reduce or is_gloos else 1) * nbytes * (ranks - 1) // ranks
 
 
 def seconds_of(node: Node, setting: Setting) -> float:
@@ -65,14 +69,29 @@ def _collective_seconds(node: Node, setting: Setting) -> float:
     local = 2 * min(source.numel, target.numel) * target.dtype.itemsize
     if info(node).quantized:
         local += max(source.nbytes, target.nbytes) + 2 * quantized_bytes(node, setting)
-    elif target.bucket is not None and source.numel != target.numel:
+    elif target.bucket is not None and source.numel != target.numel and not sends_blocks(node):
         wire = target if node.target is ops.all_gather else source
         local += (
             2 * gather_scratch(setting.layout.buckets[target.bucket], cost.native_collectives) * wire.dtype.itemsize
         )
-    bandwidth = cost.bandwidth_along(setting.layout.mesh, info(node).axes)
-    latency = cost.link_latency * math.ceil(math.log2(setting.layout.mesh.size(*info(node).axes)))
-    return cost.launch_seconds + latency + bytes_moved(node, setting) / bandwidth + local / cost.memory_bandwidth
+    wire_seconds = _wire_seconds(node, setting)
+    hops = math.ceil(math.log2(setting.layout.mesh.size(*info(node).axes))) if wire_seconds else 0
+    return cost.launch_seconds + hops * cost.link_latency + wire_seconds + local / cost.memory_bandwidth
+
+
+def _wire_seconds(node: Node, setting: Setting) -> float:
+    """Of the slowest rank, for which the others wait."""
+    cost, mesh, axes = setting.cost, setting.layout.mesh, info(node).axes
+    if sends_blocks(node):
+        itemsize = value_of(node if node.target is ops.all_gather else node.args[0]).dtype.itemsize
+        return itemsize * max(
+            cost.direct_seconds(mesh, near, far) for near, far, _ in set(block_traffic(node, setting))
+        )
+    if node.target is ops.all_to_all and cost.spans_nodes(mesh, axes):
+        neighbours = max(cost.ranks_per_node // mesh.stride(axes[-1]), 1)
+        share = (neighbours - 1) / (mesh.size(*axes) - 1) if neighbours < mesh.size(*axes) else 0
+        return bytes_moved(node, setting) * cost.direct_seconds(mesh, share, 1 - share)
+    return bytes_moved(node, setting) / cost.bandwidth_along(mesh, axes)
 
 
 def _touched(node: Node, spec: OpSpec) -> int:
