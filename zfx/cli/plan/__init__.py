@@ -1,13 +1,14 @@
-"""`zfx plan`: compare the stages for a Hugging Face model, from its config alone, and find what makes it fit."""
+"""`zfx plan`: compare stages and meshes for a Hugging Face model, from its config, and find what makes it fit."""
 
 import argparse
+import gc
 
 from rich.console import Console
 from rich.table import Column, Table
 
 from zfx.cli.demo import positive
-from zfx.cli.plan.advice import advise
-from zfx.cli.plan.job import COMFORTABLE_SHARE, Estimator, Job
+from zfx.cli.plan.advice import advise, rank_meshes
+from zfx.cli.plan.job import AUTO, COMFORTABLE_SHARE, Estimator, Job
 from zfx.cli.plan.model import ALL_LINEAR, load_without_weights
 from zfx.cli.plan.search import INDISTINGUISHABLE, SEQUENCE_MULTIPLE, longest_sequence
 from zfx.errors import OptionError
@@ -24,6 +25,7 @@ __all__ = ["configure", "load_without_weights", "run"]
 
 STAGES = ("0", "1", "2", "3")
 TIERS = ("cpu", "nvme")
+RARE_COLLECTIONS = 200_000  # new objects between two
 OPTIMIZER_NAMES = {
     "adamw": "AdamW",
     "adamw8bit": "AdamW8bit",
@@ -40,20 +42,31 @@ def _length(word: str) -> int | str:
     return word if word == "max" else positive(word)
 
 
-def _mesh(text: str) -> dict[str, int]:
+def _mesh(text: str) -> dict[str, int] | str:
+    if text == AUTO:
+        return text
     pairs = [item.partition("=") for item in text.split(",")]
     if not all(size.strip().isdecimal() for _, _, size in pairs):
-        raise argparse.ArgumentTypeError(f"must be sizes of axes, as in replicate=8,shard=8, not {text!r}")
+        raise argparse.ArgumentTypeError(f"must be sizes of axes, as in shard=8,tensor=2, or auto, not {text!r}")
     return {axis.strip(): int(size) for axis, _, size in pairs}
+
+
+def _tp_plan(text: str) -> dict[str, str]:
+    pairs = [[word.strip() for word in item.split("=")] for item in text.split(",")]
+    if not all(len(pair) == 2 and all(pair) for pair in pairs):
+        raise argparse.ArgumentTypeError(f"must be modules with styles, as in up=colwise,down=rowwise, not {text!r}")
+    return {pair[0]: pair[1] for pair in pairs}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a Hugging Face language model: its name, folder or config.json")
     add("--ranks", type=positive, default=8, help="default: 8")
-    add("--mesh", type=_mesh, metavar="AXIS=N,...", help="such as replicate=8,shard=8 (default: all ranks shard)")
+    add("--mesh", type=_mesh, metavar="AXIS=N,...", help="such as shard=8,tensor=2, or auto to rank those that fit")
+    add("--expert-parallel", type=positive, metavar="N", help="split the experts over N of the ranks that shard")
+    add("--tp-plan", type=_tp_plan, metavar="MODULE=STYLE,...", help="for the tensor axis (default: the model's own)")
     add("--seq", type=_length, help="tokens in a sequence, or max for the most that fit (default: up to 2048)")
-    add("--batch", type=positive, help="sequences per rank and micro-batch (default: 1)")
+    add("--batch", type=positive, help="sequences in the micro-batch that a rank is given (default: 1)")
     add("--device", default="h100", help=f"one of {', '.join(BUILT_IN)}, or a profile's JSON file (default: h100)")
     add("--deepspeed", metavar="FILE", help="a DeepSpeed config, for what the flags leave open")
     add("--stages", nargs="+", choices=(*STAGES, "auto"), help="default: all that allow the other options")
@@ -75,6 +88,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    # Every graph that was tried lives on, so at its usual rate the collector would take a third of the time.
+    thresholds = gc.get_threshold()
+    gc.set_threshold(RARE_COLLECTIONS)
+    try:
+        return _run(arguments)
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+def _run(arguments: argparse.Namespace) -> int:
     if arguments.lora_targets and not arguments.lora:
         raise OptionError("--lora-targets needs the adapters' rank: add --lora, as in --lora 16.")
     if arguments.save:
@@ -93,6 +116,9 @@ def run(arguments: argparse.Namespace) -> int:
     if fitting:
         chosen = min(fitting, key=lambda step: (_fit(step, capacity) == "tight", *_rank(step, fitting)))
         console.print(f"\nStage {chosen.setting.strategy.stage} is the best that fits.")
+        if chosen.setting.layout.inner:
+            speed = estimator.tokens(job) / chosen.simulation.seconds
+            remarks.insert(0, f"All ranks together train on {speed:,.0f} tokens a second.")
     else:
         chosen = min(steps.values(), key=lambda step: step.simulation.peak_bytes)
         console.print(f"\nNothing fits as it is. Stage {chosen.setting.strategy.stage} comes closest.")
@@ -106,6 +132,10 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.save:
         Report(chosen).save(arguments.save)
         console.print(f"\nSaved the report of stage {chosen.setting.strategy.stage} as {arguments.save}.")
+    if estimator.ranks_meshes and arguments.ranks > 1:
+        with errors.status("Trying meshes"):
+            lines = rank_meshes(estimator, job, capacity)
+        console.print("\n".join(["", *lines]), soft_wrap=True)
     if capacity and _fit(chosen, capacity) != "yes":
         with errors.status("Trying options"):
             lines = advise(estimator, job, capacity, is_tight=bool(fitting))
@@ -119,10 +149,11 @@ def _heading(estimator: Estimator, job: Job, arguments: argparse.Namespace) -> s
     total += sum(found.format.shape.numel() - found.format.words for found in quantized_weights(estimator.model))
     trained = sum(parameter.numel for parameter in planner.parameters if parameter.trainable)
     lora = f" LoRA of rank {arguments.lora} trains {trained:,} of them." if arguments.lora else ""
+    each = "each" if (mates := estimator.mates(job)) == 1 else f"each group of {mates}"
     return (
         f"{planner.name}, {total:,} parameters in {estimator.precision}, with {OPTIMIZER_NAMES[estimator.optimizer]}."
         f"{lora}\n{counted(arguments.ranks, 'rank')} of {estimator.cost.name}"
-        f"{f' ({size(capacity)})' if capacity else ''}, each with {job.batch:,} x {job.seq:,} tokens"
+        f"{f' ({size(capacity)})' if capacity else ''}, {each} with {job.batch:,} x {job.seq:,} tokens"
         f"{', accumulating gradients' if job.accumulate else ''}.\nFigures are per rank; times are simulated.\n"
     )
 

@@ -1,6 +1,7 @@
 """A job as the flags describe it, and the step of any variation on it."""
 
 import argparse
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,15 +10,17 @@ import torch
 from zfx.cli.plan.deepspeed import DeepSpeedJob
 from zfx.cli.plan.model import ALL_LINEAR, add_lora, load_without_weights
 from zfx.errors import OptionError
+from zfx.ir.mesh import SAME_BATCH, SHARD, TENSOR
 from zfx.ir.skeleton import StateTypes
 from zfx.ir.values import Role, Tier
-from zfx.options import Options
+from zfx.options import MeshShape, Options
 from zfx.pipeline import state_for
 from zfx.planning.simulate.profiles import cost_model
 from zfx.report.planner import Planner
 from zfx.report.step import Step
 
 Stage = int | str
+AUTO = "auto"
 # The rest goes to the CUDA context, NCCL and fragmentation, which are no tensors.
 COMFORTABLE_SHARE = 0.9
 COMPILE_FLAGS = ("fuse", "offload_optimizer", "offload_params", "offload_activations", "memory_budget")
@@ -37,6 +40,8 @@ class Job:
     offload_params: str | None
     offload_activations: str | None
     memory_budget: str | None
+    mesh: MeshShape | None
+    expert_parallel: int | None
 
     def but(self, **changes: Any) -> "Job":
         return replace(self, **changes)
@@ -47,12 +52,18 @@ class Estimator:
 
     def __init__(self, arguments: argparse.Namespace) -> None:
         self._arguments = arguments
+        self.ranks: int = arguments.ranks
+        self.tp_plan: dict[str, str] | None = arguments.tp_plan
+        is_open = not (arguments.mesh or arguments.stages or arguments.deepspeed or arguments.memory_budget)
+        self.ranks_meshes: bool = arguments.mesh == AUTO or is_open
         self.cost = cost_model(arguments.device, arguments.ranks)
         self.model = load_without_weights(arguments.model, arguments.checkpointing)
         text = self.model.config.get_text_config()
         self.positions: int | None = getattr(text, "max_position_embeddings", None)
         self.deepspeed = None
         if arguments.deepspeed:
+            if self.ranks_meshes:
+                raise OptionError("--mesh auto ranks options of zfx.compile, not a config's: leave --deepspeed out.")
             hidden = getattr(text, "hidden_size", None)
             self.deepspeed = DeepSpeedJob(
                 arguments.deepspeed, arguments.ranks, arguments.batch, arguments.precision, hidden
@@ -71,6 +82,8 @@ class Estimator:
             batch=arguments.batch or (config and config.micro_batch_size) or 1,
             accumulate=arguments.accumulate or bool(config and config.gradient_accumulation_steps > 1),
             checkpointing=arguments.checkpointing,
+            mesh=None if arguments.mesh in (None, AUTO) else tuple(arguments.mesh.items()),
+            expert_parallel=arguments.expert_parallel,
             **{name: getattr(arguments, name) for name in COMPILE_FLAGS},
         )
         self._planners: dict[tuple[int, int, bool], Planner] = {}
@@ -82,7 +95,11 @@ class Estimator:
     def keywords(self, job: Job) -> dict[str, Any]:
         """For `zfx.compile`. Flags overrule a DeepSpeed config."""
         flags = {"stage": job.stage, "precision": self.precision, "grad_dtype": self._arguments.grad_dtype}
-        flags |= {name: getattr(self._arguments, name) for name in ("mesh", "reduce_dtype", "quantize_traffic")}
+        mesh = dict(job.mesh or ())
+        is_planned = TENSOR in mesh or not self.ranks_meshes  # A ranking has meshes without a tensor axis too.
+        flags |= {"mesh": mesh or None, "expert_parallel": job.expert_parallel}
+        flags |= {"tp_plan": self.tp_plan if is_planned else None}
+        flags |= {name: getattr(self._arguments, name) for name in ("reduce_dtype", "quantize_traffic")}
         flags |= {name: getattr(job, name) for name in COMPILE_FLAGS}
         configured = self.deepspeed.options_at(job.stage) if self.deepspeed else {}
         return configured | {name: value for name, value in flags.items() if value is not None}
@@ -91,9 +108,30 @@ class Estimator:
         return Options.from_keywords(**self.keywords(job))
 
     def step(self, job: Job) -> Step:
-        if job not in self._steps:
-            self._steps[job] = self.planner(job).step(job.stage, job.accumulate, self.options(job))
-        return self._steps[job]
+        if (key := self._canonical(job)) not in self._steps:
+            if twin := self._steps.get(key.but(accumulate=not job.accumulate)):
+                self._steps[key] = twin.with_accumulating(job.accumulate)
+            else:
+                self._steps[key] = self.planner(job).step(job.stage, job.accumulate, self.options(job))
+        return self._steps[key]
+
+    def has_step(self, job: Job) -> bool:
+        return self._canonical(job) in self._steps
+
+    def _canonical(self, job: Job) -> Job:
+        """The defaults may be spelt out."""
+        return job.but(mesh=job.mesh or ((SHARD, self.ranks),), expert_parallel=job.expert_parallel or 1)
+
+    def mates(self, job: Job) -> int:
+        """How many ranks share a batch."""
+        return math.prod(size for axis, size in self.options(job).mesh or () if axis in SAME_BATCH)
+
+    def tokens(self, job: Job) -> int:
+        """In one micro-batch of all ranks."""
+        return job.batch * job.seq * self.ranks // self.mates(job)
+
+    def tokens_per_second(self, job: Job) -> float:
+        return self.tokens(job) / self.step(job).simulation.seconds
 
     def lasting_bytes(self, job: Job) -> int:
         """The state that is on the device throughout the step. The trace of any job will do."""

@@ -8,7 +8,8 @@ from typing import Any
 
 from zfx.cli.plan.job import Estimator, Job, Stage
 from zfx.errors import OptionError
-from zfx.ir.values import Phase
+from zfx.ir.mesh import SAME_BATCH
+from zfx.ir.values import Phase, StreamName
 from zfx.planning.budget.search import BudgetError
 from zfx.planning.simulate import Kind
 
@@ -49,13 +50,13 @@ def longest_sequence(
     else:
         stages = [3 if stage == "auto" else stage for stage in stages]  # "auto" would fill the device to the brim
     at_longest = job.but(seq=longest)
-    leanest = min((at_longest.but(stage=stage) for stage in stages), key=lambda job: _peak(estimator, job))
+    leanest = min((at_longest.but(stage=stage) for stage in stages), key=lambda job: peak_of(estimator, job))
     multiples = range(SEQUENCE_MULTIPLE, longest + SEQUENCE_MULTIPLE, SEQUENCE_MULTIPLE)
-    found = largest_within(multiples, lambda seq: _peak(estimator, leanest.but(seq=min(seq, longest))), limit)
+    found = largest_within(multiples, lambda seq: peak_of(estimator, leanest.but(seq=min(seq, longest))), limit)
     return found and min(found, longest)
 
 
-def _peak(estimator: Estimator, job: Job) -> float:
+def peak_of(estimator: Estimator, job: Job) -> float:
     try:
         return estimator.step(job).simulation.peak_bytes
     except BudgetError as error:
@@ -88,8 +89,9 @@ class Adviser:
         ]
         return [changes for changes, applies in table if applies]
 
-    def with_every_remedy(self) -> Job:
-        return self._applied(self.remedies()).but(stage=3)
+    def with_every_remedy(self, offloading: bool = True) -> Job:
+        remedies = [changes for changes in self.remedies() if offloading or "cpu" not in changes.values()]
+        return self._applied(remedies).but(stage=3)
 
     def cheapest(self) -> list[Job]:
         """The fastest jobs that fit, and that need each of their remedies."""
@@ -98,7 +100,7 @@ class Adviser:
         for number in range(len(remedies) + 1):
             for chosen in itertools.combinations(remedies, number):
                 is_needless = any(all(changes in chosen for changes in enough) for enough, _ in found)
-                if not is_needless and (job := self._best_stage(self._applied(chosen))):
+                if not is_needless and (job := self.best_stage(self._applied(chosen))):
                     found.append((chosen, job))
         jobs = sorted((self._with_largest_batch(job) for _, job in found), key=self.seconds)
         return sorted([*jobs, *self._within_budget(jobs[:1])], key=self.seconds)[:MOST_ADVICE]
@@ -106,37 +108,42 @@ class Adviser:
     def seconds(self, job: Job) -> float:
         """For the tokens of one given batch, and one update."""
         simulation = self.estimator.step(job).simulation
-        more_micro_batches = self.given.batch // job.batch - 1
+        more_micro_batches = self.estimator.tokens(self.given) // self.estimator.tokens(job) - 1
         return simulation.seconds + more_micro_batches * simulation.timeline.phases[Phase.UPDATE][0]
 
     def _applied(self, remedies: Sequence[Changes]) -> Job:
         return self.given.but(**{name: value for changes in remedies for name, value in changes.items()})
 
-    def _best_stage(self, job: Job) -> Job | None:
+    def best_stage(self, job: Job, stages: Sequence[Stage] = ()) -> Job | None:
         """Of stages that are equally fast, one that was asked for comes first, and then the smallest."""
         fitting: list[Job] = []
-        for staged in (job.but(stage=stage) for stage in self._stages):
+        for staged in (job.but(stage=stage) for stage in stages or self._stages):
             # A lower stage takes more memory, and can save only the time spent waiting.
-            is_wanted = staged.stage in self.estimator.named_stages or not fitting or self._waits(fitting[-1])
-            if is_wanted and self._fits(staged):
+            is_wanted = staged.stage in self.estimator.named_stages or not fitting or self.waits(fitting[-1])
+            if is_wanted and self.fits(staged):
                 fitting.append(staged)
         fastest = min(map(self.seconds, fitting), default=0.0)
         return min(
             (job for job in fitting if self.seconds(job) <= fastest * INDISTINGUISHABLE),
-            key=lambda job: (job.stage not in self.estimator.stages, _peak(self.estimator, job)),
+            key=lambda job: (job.stage not in self.estimator.stages, peak_of(self.estimator, job)),
             default=None,
         )
 
-    def _waits(self, job: Job) -> bool:
-        simulation = self.estimator.step(job).simulation
-        return simulation.seconds > (simulation.seconds - simulation.exposed_seconds) * INDISTINGUISHABLE
+    def waits(self, job: Job) -> bool:
+        return self.estimator.step(job).simulation.seconds > self.least_seconds(job) * INDISTINGUISHABLE
 
-    def _fits(self, job: Job) -> bool:
+    def least_seconds(self, job: Job) -> float:
+        """If it never waited for state. Where that lives doesn't change the exchanges of activations."""
+        simulation = self.estimator.step(job).simulation
+        return simulation.seconds - simulation.exposed_seconds + simulation.timeline.stalls.get(StreamName.EXCHANGE, 0)
+
+    def fits(self, job: Job) -> bool:
         """Where state lives doesn't change activations, so most jobs are ruled out without being simulated."""
-        compute = (job.batch, job.checkpointing, job.fuse)
+        splits = tuple(dict(job.mesh or ()).get(axis, 1) for axis in SAME_BATCH)
+        compute = (job.batch, job.checkpointing, job.fuse, splits, job.expert_parallel)
         try:
             room = math.inf if self._has_budget else self.limit - self._activations.get(compute, 0)
-            if room < 0 or self.estimator.lasting_bytes(job) > room:
+            if room < 0 or (not self.estimator.has_step(job) and self.estimator.lasting_bytes(job) > room):
                 return False
             simulation = self.estimator.step(job).simulation
         except OptionError:  # a stage without this offload, or a budget that it can't meet
@@ -150,7 +157,7 @@ class Adviser:
             return job
         small = [size for size in range(1, math.isqrt(whole) + 1) if whole % size == 0]
         divisors = sorted({*small, *(whole // size for size in small)} - {whole})
-        batch = largest_within(divisors, lambda size: _peak(self.estimator, job.but(batch=size)), self.limit)
+        batch = largest_within(divisors, lambda size: peak_of(self.estimator, job.but(batch=size)), self.limit)
         return job.but(batch=batch or job.batch)
 
     def _within_budget(self, jobs: Sequence[Job]) -> Iterator[Job]:
@@ -160,7 +167,7 @@ class Adviser:
             offloads = job.offload_optimizer != self.given.offload_optimizer
             if (recomputes or offloads) and not self.estimator.step(job).opaque:
                 partial = job.but(checkpointing=self.given.checkpointing, memory_budget=self._budget)
-                fits = _peak(self.estimator, partial) <= self.limit
+                fits = peak_of(self.estimator, partial) <= self.limit
                 if fits and self.seconds(partial) * INDISTINGUISHABLE < self.seconds(job):
                     yield partial
 
