@@ -62,3 +62,9 @@ def text_batches(case: Case) -> torch.Tensor:
     tokens, generator = torch.tensor(download(case.model)[1]), torch.Generator().manual_seed(dist.get_rank())
     starts = torch.randint(len(tokens) - case.tokens, (1 + case.steps, case.batch, 1), generator=generator)
     return tokens[starts + torch.arange(case.tokens)]
+
+
+def random_batches(case: Case, seed: int) -> torch.Tensor:
+    """One sequence of `tokens` ids for the first step, and for `steps` more."""
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(case.vocabulary, (1 + case.steps, 1, case.tokens), generator=generator)
