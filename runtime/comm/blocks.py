@@ -1,15 +1,20 @@
 """Gathers and reduces only the block of each weight that a rank computes with.
 
-A rank's shard is a range of a weight's elements. Those of them that lie in one block are a range of that block, so
-messages arrive in place and leave from there, and only the shard's side is rearranged.
+The ranks that compute with one block are its *holders*. Each fetches an equal piece of the block buffer from the shards
+that have it, and then they all-gather among themselves. A reduction goes the other way. So most bytes take the backend's
+own collectives, and a rank has few direct messages.
+
+A shard is a range of a weight's elements. Those of them that lie in one block are a range of that block, so messages
+arrive in place and leave from there, and only the shard's side is rearranged.
 """
 
+import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from zfx.ir.cuts import cuts_of
+from zfx.ir.cuts import cuts_of, in_piece
 from zfx.ir.layout import Bucket
 from zfx.ir.mesh import Mesh
 from zfx.runtime.comm.collectives import Channel, Message
@@ -17,94 +22,91 @@ from zfx.runtime.kernels import Table
 from zfx.runtime.memory.buffers import Buffer, Tables
 
 
-def _pairs(views: Iterator[torch.Tensor], flat: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    done = 0
-    for view in views:
-        yield view, flat[done : done + view.numel()].view(view.shape)
-        done += view.numel()
+class Overlap(NamedTuple):
+    """The elements of one slot that are both in a rank's shard and in a holder's piece."""
+
+    peer: int
+    slot: int
+    block: int
+    span: slice
+    """Within the slot's block."""
+
+    @property
+    def length(self) -> int:
+        return self.span.stop - self.span.start
+
+
+@functools.lru_cache(maxsize=1024)
+def _overlaps(bucket: Bucket, mesh: Mesh, rank: int) -> tuple[list[Overlap], list[Overlap]]:
+    """Those of this rank's shard with each holder's piece, and those of its own piece with each other shard."""
+    holders = mesh.holders(str(bucket.axis))[: bucket.blocks]
+    places = {holder: (block, piece) for block, line in enumerate(holders) for piece, holder in enumerate(line)}
+
+    def between(shard: int, holder: int, peer: int) -> Iterator[Overlap]:
+        block, piece = places[holder]
+        for index, cut in enumerate(cuts_of(bucket)):
+            span = in_piece(cut.in_block(shard, block), bucket.block_offsets, index, piece, len(holders[0]))
+            yield from [Overlap(peer, index, block, span)] * (span.stop > span.start)
+
+    of_shard = [overlap for peer in places for overlap in between(rank, peer, peer)]
+    return of_shard, [overlap for peer in places if peer != rank for overlap in between(peer, rank, peer)]
 
 
 class BlockChannel:
     """Has the collectives of a `Channel` along the shard axis, for block buffers."""
 
-    def __init__(self, channel: Channel, mesh: Mesh, bucket: Bucket) -> None:
-        self._channel, self._bucket, self._cuts = channel, bucket, cuts_of(bucket)
-        self._block_of = [mesh.coordinate(rank, str(bucket.axis)) for rank in range(channel.size)]
-        self._own = self._block_of[channel.rank]
-        self._peers = [[p for p in sorted(channel.peers) if self._block_of[p] == b] for b in range(bucket.blocks)]
-        self._from_peers = [
-            (peer, index, span)
-            for peer in channel.peers
-            for index, cut in enumerate(self._cuts)
-            if (span := cut.in_block(peer, self._own)).stop > span.start
-        ]
-        """What the others' shards have of this rank's block."""
-        self._for_blocks = [
-            (block, index, span.stop - span.start)
-            for block in range(bucket.blocks)
-            for index, cut in enumerate(self._cuts)
-            if (span := cut.in_block(channel.rank, block)).stop > span.start
-        ]
-        """How much this rank's shard has of each block."""
-        is_own_shard = channel.size == bucket.blocks and all(not slot.split_dim for slot in bucket.slots)
-        rows = [
-            (slot.length(channel.rank), bucket.block_offsets[i], slot.offset) for i, slot in enumerate(bucket.slots)
-        ]
+    def __init__(self, channel: Channel, holders: Channel, mesh: Mesh, bucket: Bucket) -> None:
+        self._channel, self._holders, self._bucket = channel, holders, bucket
+        self._of_shard, self._of_piece = _overlaps(bucket, mesh, channel.rank)
+        self._sent = sum(overlap.length for overlap in self._of_shard if overlap.peer != channel.rank)
+        is_own_shard = holders.size == 1 and not any(slot.split_dim for slot in bucket.slots)
+        rows = [(slot.chunk, bucket.block_offsets[index], slot.offset) for index, slot in enumerate(bucket.slots)]
         self._into_shard = Table(rows) if is_own_shard else None
         """Where nothing travels, the way from the block buffer to the shard."""
 
-    def _place(self, buffer: torch.Tensor, index: int, span: slice | None = None) -> torch.Tensor:
-        span = span or self._cuts[index].in_block(self._channel.rank, self._own)
-        return buffer[self._bucket.block_offsets[index] :][span]
+    def _in_blocks(self, blocks: torch.Tensor, overlap: Overlap) -> torch.Tensor:
+        return blocks[self._bucket.block_offsets[overlap.slot] :][overlap.span]
 
-    def _views(self, shard: torch.Tensor, index: int, block: int) -> Iterator[torch.Tensor]:
-        cut = self._cuts[index]
-        return cut.in_shard(shard[cut.slot.offset :], self._channel.rank, block)
+    def _messages(self, blocks: torch.Tensor, scratch: torch.Tensor) -> tuple[list[Message], list[Message]]:
+        """Those on the shard's side, and on the piece's. The first has this rank's own elements too, where they are."""
+        of_shard = []
+        for overlap in self._of_shard:
+            is_own = overlap.peer == self._channel.rank
+            message = self._in_blocks(blocks, overlap) if is_own else scratch[: overlap.length]
+            scratch = scratch if is_own else scratch[overlap.length :]
+            of_shard.append((overlap.peer, overlap.slot, message))
+        return of_shard, [(each.peer, each.slot, self._in_blocks(blocks, each)) for each in self._of_piece]
 
-    def _exchange(self, sends: list[Message], receives: list[Message]) -> None:
+    def _pairs(self, shard: torch.Tensor, messages: list[Message]) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """Views of the shard, each with its place in a message."""
+        for overlap, (_, _, message) in zip(self._of_shard, messages, strict=True):
+            cut, done = cuts_of(self._bucket)[overlap.slot], 0
+            for view in cut.in_shard(shard[cut.slot.offset :], self._channel.rank, overlap.block, overlap.span):
+                yield view, message[done : done + view.numel()].view(view.shape)
+                done += view.numel()
+
+    def _exchange(self, *directions: list[Message]) -> None:
         self._channel.admit("blocks", self._bucket.index)
-        self._channel.exchange(sends, receives)
+        self._channel.exchange(*([each for each in listed if each[0] != self._channel.rank] for listed in directions))
 
     def all_gather(self, shard: Buffer, target: Buffer, tables: Tables) -> None:
-        blocks, sends = target.tensor, []
-        scratch = self._channel.scratch(sum(n for b, _, n in self._for_blocks if b != self._own), blocks.dtype)
-        for block, index, length in self._for_blocks:
-            if block == self._own:
-                message = self._place(blocks, index)
-            else:
-                message, scratch = scratch[:length], scratch[length:]
-            for view, place in _pairs(self._views(shard.flat(), index, block), message):
-                place.copy_(view)
-            sends += [(peer, index, message) for peer in self._peers[block]]
-        self._exchange(sends, [(peer, i, self._place(blocks, i, span)) for peer, i, span in self._from_peers])
+        blocks = target.tensor
+        sends, receives = self._messages(blocks, self._channel.scratch(self._sent, blocks.dtype))
+        for view, place in self._pairs(shard.flat(), sends):
+            place.copy_(view)
+        self._exchange(sends, receives)
+        if self._holders.size > 1:
+            self._holders.gather_rank_major(blocks.view(self._holders.size, -1))
 
     def reduce_scatter(self, partial: Buffer, target: Buffer, tables: Tables, **how: Any) -> None:
-        """Each rank's terms are laid out as a shard, in one row for each rank of a block, for one kernel to add up."""
-        channel, blocks, bucket = self._channel, partial.tensor, self._bucket
+        channel, blocks, numel = self._channel, partial.tensor, self._bucket.shard_numel
         if self._into_shard is not None:
             channel.kernels.combine(self._into_shard, blocks, target.tensor, **how)
             return
-        copies = channel.size // bucket.blocks
-        staged = sum(length * len(self._peers[block]) for block, _, length in self._for_blocks)
-        rows, arriving = channel.scratch(copies * bucket.shard_numel + staged, blocks.dtype).split(
-            [copies * bucket.shard_numel, staged]
-        )
-        rows, receives = rows.view(copies, -1), []
-        moves: list[tuple[torch.Tensor, torch.Tensor]] = []
-        for block, index, length in self._for_blocks:
-            senders = [channel.rank] * (block == self._own) + self._peers[block]
-            for row, sender in zip(rows, senders, strict=True):
-                views = list(self._views(row, index, block))
-                if sender == channel.rank:
-                    moves += _pairs(iter(views), self._place(blocks, index))
-                elif len(views) == 1 and views[0].is_contiguous():
-                    receives.append((sender, index, views[0].view(-1)))
-                else:
-                    message, arriving = arriving[:length], arriving[length:]
-                    receives.append((sender, index, message))
-                    moves += _pairs(iter(views), message)
-        self._exchange([(peer, i, self._place(blocks, i, span)) for peer, i, span in self._from_peers], receives)
-        for view, term in moves:
+        self._holders.sum_own_row(blocks.view(self._holders.size, -1))
+        sums, arriving = channel.scratch(numel + self._sent, blocks.dtype).split([numel, self._sent])
+        receives, sends = self._messages(blocks, arriving)
+        self._exchange(sends, receives)
+        for view, term in self._pairs(sums, receives):
             view.copy_(term)
-        others = rows[1:] if copies > 1 else None
-        channel.kernels.combine(tables.table(tables.everything, 0, 0), rows[0], target.tensor, parts=others, **how)
+        channel.kernels.combine(tables.table(tables.everything, 0, 0), sums, target.tensor, **how)

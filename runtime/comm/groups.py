@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import socket
 import weakref
@@ -15,7 +16,7 @@ from torch.distributed.tensor import DeviceMesh
 
 from zfx import torch_private
 from zfx.errors import OptionError, ZfxError
-from zfx.ir.mesh import REPLICATE, SHARD, Axes, Mesh
+from zfx.ir.mesh import EXPERT, REPLICATE, SHARD, TENSOR, Axes, Mesh
 from zfx.ir.values import StreamName
 from zfx.runtime import interrupts
 from zfx.runtime.comm import network
@@ -110,11 +111,17 @@ class World:
             self._order.admit(group, kind)
 
     def groups(self, mesh: Mesh) -> dict[tuple[StreamName, Axes], Any]:
-        """This rank's group for each stream and set of axes. All ranks call it."""
+        """This rank's group for each stream and set of axes. All ranks call it.
+
+        With the shard axis, an inner one stands for the ranks that have the same place on it.
+        """
         summed: list[Axes] = [(SHARD,), (REPLICATE,), (REPLICATE, SHARD)]
         uses = [(GATHER, summed[0]), *((REDUCE, axes) for axes in summed)]
         uses += [(StreamName.EXCHANGE, (axis,)) for axis, _ in mesh.inner]
         groups = {(stream, axes): self._group(stream, mesh.groups(*axes)) for stream, axes in uses}
+        for axis, stream in itertools.product((EXPERT, TENSOR), (GATHER, REDUCE)):
+            if axis in mesh.axes:
+                groups[stream, (SHARD, axis)] = self._group(stream, mesh.holders(axis))
         self.set_timeout(self.sync.timeout.total_seconds())
         return groups
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from zfx.ir.layout import Bucket
-from zfx.ir.mesh import Axes, Mesh
+from zfx.ir.mesh import SHARD, Axes, Mesh
 
 SMALLEST_KEPT_GRADIENT = 2 << 20  # bytes. On the CPU, larger ones are kept between steps to save their page faults.
 SMALLEST_UNPACKED = 1 << 19  # elements. Below this, a message for each parameter costs more than a copy.
@@ -45,6 +45,11 @@ class CostModel:
             return self.link_bandwidth
         # A node's ranks belong to several rings, which share its network.
         return min(self.node_bandwidth, self.network_bandwidth / min(stride, self.ranks_per_node))
+
+    def bandwidth_among_holders(self, mesh: Mesh, blocks: int) -> float:
+        """Of a rank, while the holders of each block have a ring of their own."""
+        rings = min(blocks, self.ranks_per_node) if self.spans_nodes(mesh, (SHARD,)) else 0
+        return min(self.link_bandwidth, self.network_bandwidth / rings) if rings else self._within_node(mesh)
 
     def direct_seconds(self, mesh: Mesh, near: float, far: float) -> float:
         """For bytes that each rank sends straight to others, on its own node and beyond. No ring relays them."""

@@ -29,10 +29,9 @@ class Cut(NamedTuple):
     def in_block(self, part: int, block: int) -> slice:
         return slice(*(self.before(end, block) for end in self.range_of(part)))
 
-    def in_shard(self, shard: torch.Tensor, part: int, block: int) -> Iterator[torch.Tensor]:
-        """The same elements, as views of the part: the rest of a run, whole runs, and the start of another."""
-        span, offset = self.in_block(part, block), self.range_of(part)[0]
-        done = span.start
+    def in_shard(self, shard: torch.Tensor, part: int, block: int, span: slice) -> Iterator[torch.Tensor]:
+        """Some of those elements, as views of the part: the rest of a run, whole runs, and the start of another."""
+        done, offset = span.start, self.range_of(part)[0]
         while done < span.stop:
             row, within = divmod(done, self.run)
             rows = 0 if within else (span.stop - done) // self.run
@@ -46,3 +45,10 @@ class Cut(NamedTuple):
 def cuts_of(bucket: Bucket) -> list[Cut]:
     runs = (math.prod(slot.shape[slot.split_dim :]) // bucket.blocks for slot in bucket.slots)
     return [Cut(slot, bucket.blocks, max(run, 1)) for slot, run in zip(bucket.slots, runs, strict=True)]
+
+
+def in_piece(span: slice, offsets: tuple[int, ...], slot: int, piece: int, pieces: int) -> slice:
+    """What lies of a span of a slot's block in one of the equal pieces of a block buffer with these offsets."""
+    length = offsets[-1] // pieces
+    start = max(span.start, piece * length - offsets[slot])
+    return slice(start, max(start, min(span.stop, (piece + 1) * length - offsets[slot])))

@@ -127,8 +127,10 @@ class Bucket:
 
     @cached_property
     def block_offsets(self) -> tuple[int, ...]:
-        """Where each slot starts in a block buffer, and then its end."""
-        return tuple(itertools.accumulate((_aligned(slot.numel // self.blocks) for slot in self.slots), initial=0))
+        """Where each slot starts in a block buffer, and then its end. The ranks with one block can split it evenly."""
+        *starts, end = itertools.accumulate((_aligned(slot.numel // self.blocks) for slot in self.slots), initial=0)
+        unit = max(self.ways // self.blocks, 1) * SLOT_ALIGNMENT
+        return *starts, -(-end // unit) * unit
 
     def block_view(self, buffer: torch.Tensor, index: int) -> torch.Tensor:
         slot, start = self.slots[index], self.block_offsets[index]

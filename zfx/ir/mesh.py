@@ -67,6 +67,11 @@ class Mesh:
         firsts = (rank for rank in range(self.size(*self.axes)) if not any(self.coordinate(rank, a) for a in axes))
         return [self.group(first, *axes) for first in firsts]
 
+    def holders(self, axis: str) -> list[list[int]]:
+        """For each replica and each place on an inner axis, the ranks that are there."""
+        places = range(self.size(axis))
+        return [[r for r in ranks if self.coordinate(r, axis) == at] for ranks in self.groups(SHARD) for at in places]
+
     def copies(self, axis: str) -> int:
         """How many ranks along an axis are given the same batch."""
         return self.size(axis) if axis in SAME_BATCH else 1

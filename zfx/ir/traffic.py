@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from zfx.ir import ops
 from zfx.ir.blocks import BLOCK_BYTES, QUANTIZABLE, blocks_per_message
-from zfx.ir.cuts import Cut, cuts_of
+from zfx.ir.cuts import Cut, cuts_of, in_piece
 from zfx.ir.graph import bucket_of, info, value_of
 from zfx.ir.mesh import SHARD, Mesh
 from zfx.ir.setting import Setting
@@ -35,7 +35,7 @@ def quantized_bytes(collective: Node, setting: Setting) -> int:
 
 
 class BlockTraffic(NamedTuple):
-    """The elements of a rank's block that other ranks hold. It sends about as many as it receives."""
+    """The elements of a rank's piece of its block that other shards hold. It sends about as many as it receives."""
 
     near: int
     """On its own node."""
@@ -53,17 +53,31 @@ def block_traffic(collective: Node, setting: Setting) -> list[BlockTraffic]:
     bucket = setting.layout.buckets[bucket_of(collective) or 0]
     # Repeated layers differ only in their names and places.
     cuts = tuple(cut._replace(slot=replace(cut.slot, name="", offset=0)) for cut in cuts_of(bucket))
-    return _block_traffic(cuts, setting.layout.mesh, str(bucket.axis), setting.cost.ranks_per_node)
+    return _block_traffic(
+        cuts, bucket.block_offsets, setting.layout.mesh, str(bucket.axis), setting.cost.ranks_per_node
+    )
+
+
+def among_holders(collective: Node, setting: Setting) -> int:
+    """The elements that a rank sends besides, to the others that compute with its block."""
+    bucket = setting.layout.buckets[bucket_of(collective) or 0]
+    return bucket.block_offsets[-1] - bucket.block_offsets[-1] * bucket.blocks // bucket.ways
 
 
 @functools.lru_cache(maxsize=256)
-def _block_traffic(cuts: tuple[Cut, ...], mesh: Mesh, axis: str, node: int) -> list[BlockTraffic]:
-    def held(first: int, count: int, block: int) -> int:
-        return sum(cut.in_block(first + count - 1, block).stop - cut.in_block(first, block).start for cut in cuts)
+def _block_traffic(
+    cuts: tuple[Cut, ...], offsets: tuple[int, ...], mesh: Mesh, axis: str, node: int
+) -> list[BlockTraffic]:
+    ranks, holders = mesh.size(SHARD), mesh.holders(axis)[: mesh.size(axis)]
 
-    found, ranks = [], mesh.size(SHARD)
-    for rank in range(ranks):
-        block = mesh.coordinate(rank, axis)
-        kept, on_node = held(rank, 1, block), held(rank - rank % node, node, block)
-        found.append(BlockTraffic(on_node - kept, held(0, ranks, block) - on_node, kept))
+    def held(first: int, count: int, block: int, piece: int) -> int:
+        spans = (slice(cut.in_block(first, block).start, cut.in_block(first + count - 1, block).stop) for cut in cuts)
+        parts = (in_piece(span, offsets, slot, piece, len(holders[0])) for slot, span in enumerate(spans))
+        return sum(part.stop - part.start for part in parts)
+
+    found = []
+    for block, line in enumerate(holders):
+        for piece, rank in enumerate(line):
+            kept, on_node = held(rank, 1, block, piece), held(rank - rank % node, node, block, piece)
+            found.append(BlockTraffic(on_node - kept, held(0, ranks, block, piece) - on_node, kept))
     return found

@@ -422,9 +422,13 @@ class Rank:
 
     def _count_bytes(self, buffer: Region) -> None:
         ranks, nbytes = len(self._group()), buffer.nbytes
-        if buffer.block.value.is_block:  # What a gather brings, or a reduction sends.
-            own = elements_of(buffer.block.bucket, self.part).in_whole
-            self.wire_bytes += int((~torch.isin(buffer.elements.in_whole, own)).sum()) * buffer.block.tensor.itemsize
+        if buffer.block.value.is_block:  # The ranks with one block each fetch a piece of it, and then share them.
+            bucket, (in_whole, places, _) = buffer.block.bucket, buffer.elements
+            line = self.grid.select(AXES.index(bucket.axis), buffer.block.block)[self.coordinates["replicate"]]
+            length = len(buffer.block.tensor) // line.numel()
+            piece = in_whole[places // length == line.flatten().tolist().index(self.index)]
+            fetched = int((~torch.isin(piece, elements_of(bucket, self.part).in_whole)).sum())
+            self.wire_bytes += nbytes + (fetched - length) * buffer.block.tensor.itemsize
             return
         if info(self.node).quantized:
             nbytes = ranks * blocks.message_bytes(

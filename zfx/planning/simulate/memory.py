@@ -138,12 +138,15 @@ def _scratch_bytes(instructions: list[Instruction], setting: Setting) -> int:
 
 
 def _block_scratch(node: Node, setting: Setting) -> int:
-    """A gather packs what its shard has of other blocks. A reduction has a row for each term, and room to receive."""
+    """A gather packs what its shard has for other ranks. A reduction also lays out the sums, and gloo's takes the terms."""
     bucket, traffic = setting.layout.buckets[bucket_of(node) or 0], block_traffic(node, setting)
     if not any(near or far for near, far, _ in traffic):
         return 0
     kept = min(each.kept for each in traffic)
-    return bucket.shard_numel * (1 if node.target is ops.all_gather else 2 * bucket.ways // bucket.blocks) - kept
+    if node.target is ops.all_gather:
+        return bucket.shard_numel - kept
+    has_terms = bucket.ways > bucket.blocks and not setting.cost.native_collectives
+    return 2 * bucket.shard_numel - kept + has_terms * bucket.block_offsets[-1]
 
 
 def _gradients(instructions: list[Instruction], types: StateTypes, accumulating: bool, keeps_large: bool) -> list[int]:

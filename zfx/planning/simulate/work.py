@@ -7,11 +7,11 @@ from torch.fx import Node
 from zfx.ir import ops
 from zfx.ir.cost import gather_scratch
 from zfx.ir.effects import operands_at
-from zfx.ir.graph import bucket_of, info, is_tensor_collective, operands, tensors_in, value_of
+from zfx.ir.graph import bucket_of, info, operands, tensors_in, value_of
 from zfx.ir.op_table import SPECS, Cost, Kind, OpSpec
 from zfx.ir.roofline import compute_seconds
 from zfx.ir.setting import Setting
-from zfx.ir.traffic import block_traffic, quantized_bytes, sends_blocks
+from zfx.ir.traffic import among_holders, block_traffic, quantized_bytes, sends_blocks
 from zfx.ir.values import Tier
 from zfx.lowering.schedule import fused_cast, fused_pack
 
@@ -24,11 +24,10 @@ def bytes_moved(node: Node, setting: Setting) -> int:
         return target.nbytes
     whole = target if node.target is ops.all_gather else source
     if sends_blocks(node):
-        return sum(near + far for near, far, _ in block_traffic(node, setting)) * whole.dtype.itemsize // ranks
+        direct = sum(near + far for near, far, _ in block_traffic(node, setting)) // ranks
+        return (direct + among_holders(node, setting)) * whole.dtype.itemsize
     nbytes = quantized_bytes(node, setting) if info(node).quantized else whole.nbytes
-    # gloo's own reduce-scatter is an all-reduce.
-    is_gloos = node.target is ops.reduce_scatter and is_tensor_collective(node) and not setting.cost.native_collectives
-    return (2 if node.target is ops.all_reduce or is_gloos else 1) * nbytes * (ranks - 1) // ranks
+    return (2 if node.target is ops.all_reduce else 1) * nbytes * (ranks - 1) // ranks
 
 
 def seconds_of(node: Node, setting: Setting) -> float:
@@ -84,9 +83,9 @@ def _wire_seconds(node: Node, setting: Setting) -> float:
     cost, mesh, axes = setting.cost, setting.layout.mesh, info(node).axes
     if sends_blocks(node):
         itemsize = value_of(node if node.target is ops.all_gather else node.args[0]).dtype.itemsize
-        return itemsize * max(
-            cost.direct_seconds(mesh, near, far) for near, far, _ in set(block_traffic(node, setting))
-        )
+        direct = max(cost.direct_seconds(mesh, near, far) for near, far, _ in set(block_traffic(node, setting)))
+        ring = cost.bandwidth_among_holders(mesh, setting.layout.buckets[bucket_of(node) or 0].blocks)
+        return itemsize * (direct + among_holders(node, setting) / ring)
     if node.target is ops.all_to_all and cost.spans_nodes(mesh, axes):
         neighbours = max(cost.ranks_per_node // mesh.stride(axes[-1]), 1)
         share = (neighbours - 1) / (mesh.size(*axes) - 1) if neighbours < mesh.size(*axes) else 0
