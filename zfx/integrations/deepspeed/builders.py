@@ -56,11 +56,12 @@ def build_loader(
         raise OptionError(f"training_data needs a batch size: add train_micro_batch_size_per_gpu to {config.name}.")
     if isinstance(data, IterableDataset) or not hasattr(data, "__len__"):
         raise OptionError("training_data needs a length to be split over ranks: for a stream, build your own loader.")
+    parts, part = world.size // config.group_size, world.rank // config.group_size
     return DataLoader(
         data,
         batch_size=config.micro_batch_size,
         num_workers=workers,
-        sampler=sampler or DistributedSampler(data, num_replicas=world.size, rank=world.rank, shuffle=shuffle),
+        sampler=sampler or DistributedSampler(data, num_replicas=parts, rank=part, shuffle=shuffle),
         collate_fn=collate_fn,
         drop_last=config.dataloader_drop_last,
         pin_memory=world.device.torch_device.type == "cuda",

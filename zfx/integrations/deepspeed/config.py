@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from zfx.integrations.deepspeed.axes import group_size, read_axes
 from zfx.integrations.deepspeed.document import Source, load_document, source_name
 from zfx.integrations.deepspeed.entries import Entries, shown
 from zfx.integrations.deepspeed.keys import HONOURED, ZERO
@@ -52,13 +53,22 @@ class Config:
     reduce_dtype: str | None = None
     predivide: float | None = None
     quantize_traffic: bool | str | None = None
+    expert_parallel: int | None = None
+    tp_plan: dict[str, str] | None = field(default=None, hash=False)
+
+    @property
+    def group_size(self) -> int:
+        """How many neighbouring ranks are given the same batch."""
+        return group_size(self.mesh)
 
     def compile_options(self) -> dict[str, Any]:
         """Keywords for `zfx.compile`."""
         names = """stage precision grad_dtype loss_scale offload_optimizer offload_params offload_dir bucket_size
             prefetch_size persistence_threshold fuse memory_budget timeout mesh reduce_dtype predivide
-            quantize_traffic"""
-        return {name: value for name in names.split() if (value := getattr(self, name)) is not None}
+            quantize_traffic expert_parallel tp_plan"""
+        options = {name: value for name in names.split() if (value := getattr(self, name)) is not None}
+        # At stage 0 the mesh has a replica for each tensor group, and stage 1 splits the weights within it.
+        return options | {"stage": 1} if self.stage == 0 and "tensor" in (self.mesh or {}) else options
 
 
 def read_config(source: Source, *, world_size: int = 1, trainer: Mapping[str, Any] | None = None) -> Config:
@@ -74,6 +84,7 @@ def read_config(source: Source, *, world_size: int = 1, trainer: Mapping[str, An
     entries.accept("zero_allow_untested_optimizer")  # zfx always does, and accelerate adds the key to every config.
     precision = _read_precision(entries, known)
     reduce_dtype = entries.take("communication_data_type", "fp32" if entries.take("fp32_allreduce") else None)
+    axes = read_axes(entries, stage, world_size)
     config = Config(
         stage=stage,
         precision=precision,
@@ -81,14 +92,14 @@ def read_config(source: Source, *, world_size: int = 1, trainer: Mapping[str, An
         reduce_dtype=reduce_dtype,
         predivide=_read_predivide(entries, world_size),
         quantize_traffic=_read_quantization(entries, stage),
-        mesh=_read_mesh(entries, stage, world_size),
+        **axes,
         loss_scale=_read_loss_scale(entries, precision),
         **_read_offload(entries, stage),
         **_read_sizes(entries, stage, known.get("hidden_size")),
         fuse=entries.take("zfx.fuse"),
         memory_budget=entries.take("zfx.memory_budget"),
         timeout=entries.take("zfx.timeout"),
-        **_read_batch(entries, world_size, known),
+        **_read_batch(entries, world_size, group_size(axes.get("mesh")), known),
         manages_accumulation=entries.take("managed_gradient_accumulation", True),
         dataloader_drop_last=not known and entries.take("dataloader_drop_last", False),  # A Trainer has its own.
         max_grad_norm=_read_clipping(entries, known),
@@ -139,16 +150,6 @@ def _read_quantization(entries: Entries, stage: int | str) -> bool | str | None:
     kinds = ("gradients",) if has_no_effect else ("gradients", "weights")
     chosen = [kind for kind in kinds if entries.take(f"{ZERO}zero_quantized_{kind}")]
     return True if len(chosen) == 2 else next(iter(chosen), None)
-
-
-def _read_mesh(entries: Entries, stage: int | str, world_size: int) -> dict[str, int] | None:
-    """As in DeepSpeed, these count at stage 3 only. If both are on, the one about all state is used."""
-    for path, smallest in ((ZERO + "mics_shard_size", 1), (ZERO + "zero_hpz_partition_size", 2)):
-        if stage in (3, AUTO) and smallest <= (size := entries.take(path, 0)) < world_size:
-            if world_size % size:
-                entries.reject(path, f"is {size}, which doesn't divide the ranks ({world_size}). Change or remove it.")
-            return {"replicate": world_size // size, "shard": size}
-    return None
 
 
 def _read_loss_scale(entries: Entries, precision: str | None) -> LossScale | None:
@@ -227,30 +228,34 @@ def _read_clipping(entries: Entries, trainer: Mapping[str, Any]) -> float | None
     return norm if is_on(norm) else None
 
 
-def _read_batch(entries: Entries, world_size: int, trainer: Mapping[str, Any]) -> dict[str, Any]:
+def _read_batch(entries: Entries, world_size: int, group: int, trainer: Mapping[str, Any]) -> dict[str, Any]:
+    """A group of ranks that share a batch counts once."""
+    parts, noun = world_size // group, "ranks" if group == 1 else f"groups of {group} ranks"
     micro, steps = trainer.get("per_device_train_batch_size"), trainer.get(_ACCUMULATION)
     if micro and steps:  # The Trainer makes the batches, so absent keys lose nothing.
-        total = micro * steps * world_size
+        total = micro * steps * parts
         entries.match(_MICRO, "per_device_train_batch_size", micro)
         entries.match(_ACCUMULATION, _ACCUMULATION, steps)
-        entries.match(_TOTAL, f"batch ({micro} x {steps} accumulation steps x {world_size} ranks)", total)
+        expected = total * group if entries.peek(_TOTAL) == total * group else total
+        entries.match(_TOTAL, f"batch ({micro} x {steps} accumulation steps x {parts} {noun})", expected)
     else:
-        total, micro, steps = _solve_batch(entries, world_size)
+        total, micro, steps = _solve_batch(entries, parts, group, noun)
     return {"train_batch_size": total, "micro_batch_size": micro, "gradient_accumulation_steps": steps}
 
 
-def _solve_batch(entries: Entries, world_size: int) -> tuple[int | None, int | None, int]:
+def _solve_batch(entries: Entries, parts: int, group: int, noun: str) -> tuple[int | None, int | None, int]:
     paths = (_TOTAL, _MICRO, _ACCUMULATION)
     given = {path: entries.take(path) for path in paths if entries.peek(path) not in (None, AUTO)}
     if len(given) == 2:
         entries.accept(*paths)  # An "auto" follows from the other two.
     total, micro, steps = (given.get(path) if len(given) == 2 else entries.take(path) for path in paths)
-    if total is None:
-        return (micro * (steps or 1) * world_size if micro else None), micro, steps or 1
-    steps = steps or (total // (micro * world_size) if micro else 1)
-    micro = micro or total // (steps * world_size)
-    if total != micro * steps * world_size:
+    # Under AutoTP, DeepSpeed demands a total that counts every rank, so transformers and accelerate write that.
+    if total is None or (micro and steps and total == micro * steps * parts * group):
+        return (micro * (steps or 1) * parts if micro else None), micro, steps or 1
+    steps = steps or (total // (micro * parts) if micro else 1)
+    micro = micro or total // (steps * parts)
+    if total != micro * steps * parts:
         factors = "".join(f"{path} ({given[path]}) x " for path in paths[1:] if path in given)
         relation = "not equal to" if len(given) == 3 else "not a multiple of"
-        entries.reject(_TOTAL, f"is {total}, which is {relation} {factors}ranks ({world_size}). Change or remove it.")
+        entries.reject(_TOTAL, f"is {total}, which is {relation} {factors}{noun} ({parts}). Change or remove it.")
     return total, micro, steps

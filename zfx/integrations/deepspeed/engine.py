@@ -60,7 +60,8 @@ class ScriptEngine(EngineCheckpoints):
         self._core = self._stepper.engine
         self.device = self._core.device
         self.global_rank, self.world_size = self._core.world.rank, self._core.world.size
-        self.dp_world_size, self.mp_world_size, self.mpu = self.world_size, 1, None
+        self.mp_world_size, self.mpu = config.group_size, None
+        self.dp_world_size = self.world_size // self.mp_world_size
         self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
         self.micro_steps = self.global_samples = 0
         self._boundary: bool | None = None
@@ -132,7 +133,7 @@ class ScriptEngine(EngineCheckpoints):
             if self.is_gradient_accumulation_boundary() or not self._config.manages_accumulation:
                 self._stepper.step(optimizer)
                 self._was_applied = not self._stepper.was_skipped
-                self.global_samples += self._backwards * (self._config.micro_batch_size or 0) * self.world_size
+                self.global_samples += self._backwards * (self._config.micro_batch_size or 0) * self.dp_world_size
                 self._start_window()
                 if self.lr_scheduler is not None and self._was_applied:
                     self.lr_scheduler.step(**(lr_kwargs or {}))
@@ -159,7 +160,7 @@ class ScriptEngine(EngineCheckpoints):
         """Changes the accumulation steps."""
         if self._config.micro_batch_size is None:
             raise OptionError("set_train_batch_size needs train_micro_batch_size_per_gpu: add it to the config.")
-        each = self._config.micro_batch_size * self.world_size
+        each = self._config.micro_batch_size * self.dp_world_size
         if train_batch_size < each or train_batch_size % each:
             raise OptionError(f"train_batch_size is {train_batch_size}: use a multiple of {each}, all micro-batches.")
         self._set_batch(self._config.micro_batch_size, int(train_batch_size // each))
@@ -170,7 +171,7 @@ class ScriptEngine(EngineCheckpoints):
         self._set_batch(micro_batch_size, self.gradient_accumulation_steps())
 
     def _set_batch(self, micro: int, steps: int) -> None:
-        total = micro * steps * self.world_size
+        total = micro * steps * self.dp_world_size
         self._stepper.config = dataclasses.replace(
             self._config, train_batch_size=total, micro_batch_size=micro, gradient_accumulation_steps=steps
         )
@@ -244,7 +245,16 @@ class ScriptEngine(EngineCheckpoints):
         return self.train_batch_size(), self.train_micro_batch_size_per_gpu(), self.gradient_accumulation_steps()
 
     def get_data_parallel_rank(self) -> int:
-        return self.global_rank
+        return self.global_rank // self.mp_world_size
+
+    def get_model_parallel_rank(self) -> int:
+        return self.global_rank % self.mp_world_size
+
+    def get_tensor_parallel_rank(self) -> int:
+        return self.global_rank % (self.autotp_size() or 1)
+
+    def autotp_size(self) -> int:
+        return (self._config.mesh or {}).get("tensor", 0)
 
     def zero_optimization(self) -> bool:
         return self.zero_optimization_stage() > 0
@@ -265,7 +275,7 @@ class ScriptEngine(EngineCheckpoints):
         return self._config.micro_batch_size
 
     def zero_optimization_stage(self) -> int:
-        return self._core.setting.strategy.stage
+        return 0 if self._config.stage == 0 else self._core.setting.strategy.stage
 
     def fp16_enabled(self) -> bool:
         return self._config.precision == "fp16"

@@ -18,8 +18,9 @@ from zfx.compiler import compile as compile_model
 from zfx.compiler import uncompile
 from zfx.engine.compiled_model import Engine
 from zfx.errors import OptionError
+from zfx.integrations.deepspeed.autotp import read_config_for
 from zfx.integrations.deepspeed.builders import build_loader, build_optimizer, build_scheduler
-from zfx.integrations.deepspeed.config import Config, log_warnings, read_config
+from zfx.integrations.deepspeed.config import Config, log_warnings
 from zfx.integrations.deepspeed.document import Source
 from zfx.integrations.deepspeed.engine import ScriptEngine, frozen_for_now
 from zfx.integrations.deepspeed.in_graph import move_into_graph
@@ -96,8 +97,11 @@ def initialize(
     world, _ = join_world(None, next((parameter.device for parameter in model.parameters()), None))
     with world.all_or_none("zfx.initialize"):
         if mpu is not None or mesh_param is not None:
-            raise OptionError("zfx has data parallelism only: leave out mpu and mesh_param.")
-        settings = read_config(_without_strays(only_config(args, config, config_params)), world_size=world.size)
+            raise OptionError(
+                "zfx makes its own groups of ranks: leave out mpu and mesh_param, and set tensor_parallel.autotp_size "
+                "or zfx.context_parallel in the config."
+            )
+        settings = read_config_for(model, _without_strays(only_config(args, config, config_params)), world.size)
         _check_sections(settings, optimizer, lr_scheduler)
         loader = None if training_data is None else build_loader(training_data, collate_fn, settings, world)
     given = _listed(model.parameters() if model_parameters is None else model_parameters)

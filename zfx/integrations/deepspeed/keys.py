@@ -9,6 +9,7 @@ from zfx.integrations.deepspeed.values import Kind, anything, boolean, choice, d
 ZERO = "zero_optimization."
 OPTIMIZER = "optimizer.params."
 SCHEDULER = "scheduler.params."
+TENSORS = "tensor_parallel."
 
 
 def _keys(section: str, kind: Kind, names: str) -> dict[str, Kind]:
@@ -44,6 +45,19 @@ HONOURED: dict[str, Kind] = {
     SCHEDULER + "last_batch_iteration": integer(-1),
     "zfx.memory_budget": values.byte_count,
     "zfx.timeout": values.seconds,
+    **_keys(TENSORS, integer(-1), "autotp_size tp.tp_size"),
+    **_keys("zfx.", integer(1), "context_parallel expert_parallel"),
+    "zfx.tp_plan": values.plan,
+}
+
+_USE_PLAN = "Remove it: zfx follows the model's tp_plan, or zfx.tp_plan in the config"
+_NEIGHBOURS = "Remove it: zfx splits tensors over neighbouring ranks"
+
+# DeepSpeed's own ways to split a model, with remedies. They are refused only while autotp_size is on.
+SPLIT_RULES: dict[str, str] = {
+    **{TENSORS + name: _USE_PLAN for name in ("partition_config", "preset_model", "injection_policy_tuple")},
+    **{TENSORS + name: _NEIGHBOURS for name in ("tp.mpu", "tp.tp_group")},
+    TENSORS + "replace_with_kernel_inject": "Remove it: zfx has none of DeepSpeed's kernels",
 }
 
 NO_EFFECT: dict[str, Kind] = {
@@ -85,6 +99,9 @@ NO_EFFECT: dict[str, Kind] = {
     **_keys(ZERO + "offload_optimizer.", limit, "buffer_count ratio cpuadam_cores_perc"),
     **_keys(ZERO + "offload_param.", limit, "buffer_count buffer_size max_in_cpu"),
     ZERO + "offload_param.pin_memory": boolean,
+    **_keys(TENSORS, boolean, "tp_overlap_comm keep_module_on_host vocab_parallel_lm_head vocab_parallel_embedding"),
+    **_keys(TENSORS, anything, "dtype vocab_parallel_ce_backend tp.tp_grain_size"),
+    **dict.fromkeys(SPLIT_RULES, anything),
 }
 
 
@@ -112,12 +129,6 @@ def _is_enabled(section: Any) -> bool:
     return any(_is_enabled(inner) for inner in section.values() if isinstance(inner, dict))
 
 
-def _splits_tensors(section: Any) -> bool:
-    if not isinstance(section, dict):
-        raise ValueError("an object")
-    return limit(section.get("autotp_size") or 0) > 1
-
-
 _USE_PRECISION = 'Use "bf16": {"enabled": true} or "fp16": {"enabled": true}'
 _FP32_STATE = "Remove it: zfx keeps master weights and optimizer state in fp32"
 
@@ -129,13 +140,14 @@ REFUSED: dict[str, Refusal] = {
     "data_efficiency": Refusal(_is_enabled),
     "eigenvalue": Refusal(_is_enabled),
     "elasticity": Refusal(_is_enabled, "Remove it, and give the batch sizes"),
-    "expert_parallel": Refusal(_is_enabled),
+    "expert_parallel": Refusal(_is_enabled, 'Use "zfx": {"expert_parallel": N}'),
     "progressive_layer_drop": Refusal(_is_enabled),
     "quantize_training": Refusal(_is_enabled),
     "sparse_attention": Refusal(_is_set),
     "weight_quantization": Refusal(_is_set),
-    "tensor_parallel": Refusal(_splits_tensors),
-    "sequence_parallel_size": Refusal(lambda size: limit(size) > 1),
+    "sequence_parallel_size": Refusal(
+        lambda size: limit(size) > 1, 'Use "zfx": {"context_parallel": N}, which takes whole sequences'
+    ),
     "gradient_allreduce_op": Refusal(lambda op: choice("mean", "sum")(op) == "sum", "Remove it, and scale the loss"),
     "deterministic_mode": Refusal(boolean, "Remove it, and call torch.use_deterministic_algorithms(True)"),
     "data_types.buffer_dtype": Refusal(_is_set),
@@ -154,6 +166,8 @@ REFUSED: dict[str, Refusal] = {
 # Older names of the same key or section. DeepSpeed also takes each stage3_ key without that prefix.
 RENAMED: dict[str, str] = {
     "bfloat16": "bf16",
+    TENSORS + "tensor_parallel": TENSORS + "tp",
+    TENSORS + "kernel_inject": TENSORS + "replace_with_kernel_inject",
     ZERO + "stage3_gather_fp16_weights_on_model_save": ZERO + "stage3_gather_16bit_weights_on_model_save",
     **{path.replace("stage3_", ""): path for path in HONOURED | NO_EFFECT if "stage3_" in path},
 }

@@ -6,9 +6,10 @@ from zfx.errors import ZfxError
 
 _REMEDIES = {
     "pipe": "zfx has no pipeline engine: shard the whole model with ZeRO stage 3",
-    "moe|expert": "Build the experts as ordinary modules, as transformers does",
+    "moe|expert": "Build the experts as ordinary modules, as transformers does, and set zfx.expert_parallel",
+    "autotp|tensor_parallel": "Set tensor_parallel.autotp_size in the config",
     "inference|module_inject|replace_transformer|hybrid": "Call model.generate, which works on a compiled model",
-    "tp_model|autotp|tensor_parallel|sequence|ulysses": "Use the mesh= of zfx.compile",
+    "sequence|ulysses": "Set zfx.context_parallel in the config",
     "profil|timer|monitor|log_summary": "Use zfx.explain, zfx.metrics or torch.profiler",
     "estimate": "Use `zfx plan`",
     "tiled|tiling": "Use ordinary layers, and give zfx a memory_budget",
@@ -18,7 +19,8 @@ _REMEDIES = {
     "lamb|lion|adagrad|onebit|muon": "Pass an optimizer of zfx.optim or torch.optim",
     "lr_schedules": "Pass a scheduler of torch.optim.lr_scheduler",
     r"\.ops\b|op_builder": "Use torch's own modules: zfx has none of DeepSpeed's kernels",
-    r"\.comm\b|groups": "Use torch.distributed",
+    "groups": "Use the engine's dp_world_size and get_data_parallel_rank(), or torch.distributed",
+    r"\.comm\b": "Use torch.distributed",
     "checkpointing": "Use torch.utils.checkpoint",
     "accelerator": "Use torch.accelerator or torch.cuda",
 }

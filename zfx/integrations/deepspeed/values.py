@@ -108,5 +108,11 @@ def dtype(value: Any) -> str:
     return choice("fp32", "bf16", "fp16")(long_names.get(spelling, spelling))
 
 
+def plan(value: Any) -> dict[str, str]:
+    if not isinstance(value, dict) or not value or not all(isinstance(style, str) for style in value.values()):
+        raise ValueError('modules with their styles, such as {"layers.*.up": "colwise"}')
+    return value
+
+
 def anything(value: Any) -> Any:
     return value

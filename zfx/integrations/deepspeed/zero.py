@@ -113,7 +113,7 @@ class Init(contextlib.ContextDecorator):
 
     def __init__(self, module: torch.nn.Module | None = None, *, enabled: bool = True, **placement: Any) -> None:
         if placement.get("mpu") is not None or any("quantized" in name and on for name, on in placement.items()):
-            raise OptionError("zfx has no model parallelism or quantized weights: leave those out of zero.Init.")
+            raise OptionError("zero.Init takes no mpu and no quantized weights in zfx: leave those out.")
         if module is not None and not isinstance(module, torch.nn.Module):
             raise OptionError(f"zero.Init takes a torch.nn.Module as module, not a {type(module).__name__}.")
         self.enabled = enabled

@@ -115,6 +115,30 @@ def test_keys_about_communication_take_effect():
             options(wrong)
 
 
+def test_the_axes_compose_with_replicas_and_the_batch_counts_groups():
+    def layout(stage, **more):
+        flat = {"zero.stage": stage, "tensor_parallel.autotp_size": 2} | more
+        options = read(flat, world_size=16).compile_options()
+        return options["stage"], list(options["mesh"].values())
+
+    assert layout(2) == (2, [1, 8, 2])
+    assert layout(0) == (1, [8, 1, 2])
+    assert layout(0, zfx={"context_parallel": 2, "expert_parallel": 2}) == (1, [2, 2, 2, 2])
+    assert layout(3, **{"zero.mics_shard_size": 8, "zfx.context_parallel": 2}) == (3, [2, 2, 2, 2])
+    with pytest.raises(ConfigError, match=r"autotp_size is 2, .*context_parallel \(2\) doesn't divide .*hpz"):
+        layout(3, **{"zero.zero_hpz_partition_size": 2, "zfx.context_parallel": 2})
+    assert read({"tensor_parallel": {"autotp_size": 1, "preset_model": "llama"}}).compile_options() == {"stage": 0}
+
+    def batch(*sizes, trainer=None):
+        config = read(dict(zip(BATCH, sizes, strict=True)) | {"zfx.context_parallel": 4}, world_size=8, trainer=trainer)
+        return config.train_batch_size, config.micro_batch_size, config.gradient_accumulation_steps
+
+    for sizes in ((12, 2, 3), (48, 2, 3), (None, 2, 3), (12, None, 3), (12, 2, None)):
+        assert batch(*sizes) == batch(*sizes, trainer=TRAINER) == (12, 2, 3)
+    with pytest.raises(ConfigError, match=r"x groups of 4 ranks \(2\)"):
+        batch(24, 2, 3)
+
+
 ADAM = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0}
 
 
@@ -242,13 +266,17 @@ def test_a_misspelt_or_misplaced_key_gets_the_nearest_real_one(written, meant):
         ("zero.zero_quantized_nontrainable_weights", True, {}, "change the training"),
         ("opt.max_grad_norm", 1, {}, "Use gradient_clipping"),
         ("compression_training", {"pruning": {"shared": {"enabled": True}}}, {}, "change the training"),
-        ("tensor_parallel", {"autotp_size": 2}, {}, "change the training"),
+        ("tensor_parallel.autotp_size", 2, {}, r"doesn't divide the ranks \(1\)"),
+        ("tensor_parallel.preset_model", "llama", {"tensor_parallel.autotp_size": 2}, "zfx.tp_plan"),
+        ("tensor_parallel.tp.tp_size", 4, {"tensor_parallel.autotp_size": 2}, "autotp_size is 2"),
+        ("zfx.tp_plan", {"up": "colwise"}, {}, "needs tensor_parallel.autotp_size"),
+        ("sequence_parallel_size", 2, {}, "context_parallel"),
         ("zfx.memory_budget", "plenty", {}, "20GiB"),
         ("zfx.timeout", 0, {}, "above 0"),
     ],
 )
 def test_a_bad_value_gets_its_path_and_the_remedy(path, value, others, remedy):
-    with pytest.raises(ConfigError, match=rf"config: {re.escape(full(path))} .*{remedy}"):
+    with pytest.raises(ConfigError, match=rf"(config:|\n ) {re.escape(full(path))} .*{remedy}"):
         read({path: value} | others)
 
 

@@ -2,10 +2,12 @@
 
 import functools
 import inspect
+import os
 import sys
 from typing import Any
 
 from zfx.integrations.deepspeed import entry
+from zfx.integrations.deepspeed.config import log_warnings
 from zfx.integrations.deepspeed.document import load_document
 from zfx.integrations.deepspeed.engine import ScriptEngine
 from zfx.integrations.deepspeed.stand_in.modules import Module, announce
@@ -13,6 +15,12 @@ from zfx.integrations.deepspeed.stand_in.optimizers import DeepSpeedOptimizer
 from zfx.integrations.deepspeed.stand_in.sharding import ParameterOffload, describe_parameters
 
 DeepSpeedEngine = ScriptEngine
+
+_COUNTED_TWICE = (
+    "Ranks share a batch under autotp_size, but accelerate gathers from each of them, as it does with DeepSpeed. So "
+    "evaluation metrics are off, and a Trainer's gradients are wrong with average_tokens_across_devices=False and "
+    "in trainers that generate. Use zfx.hf.ZeroMixin or ZeroAccelerator for these: see docs/guides/migrating.md."
+)
 
 
 @functools.wraps(entry.initialize)
@@ -26,9 +34,15 @@ def initialize(*args: Any, **kwargs: Any) -> tuple[ScriptEngine, DeepSpeedOptimi
     engine, optimizer, loader, scheduler = entry.initialize(**given)
     if engine.global_rank == 0 and isinstance(sys.modules.get("deepspeed"), Module):
         announce()
+    if engine.mp_world_size > 1 and optimizer is not None and _is_under_accelerate():
+        log_warnings([_COUNTED_TWICE])
     engine.config = load_document(source)
     wrapper = engine.optimizer = None if optimizer is None else DeepSpeedOptimizer(optimizer, engine._stepper)
     if engine.zero_optimization_stage() == 3:
         describe_parameters(engine.module)
         engine.optimizer = wrapper or ParameterOffload(engine.module)
     return engine, wrapper, loader, scheduler
+
+
+def _is_under_accelerate() -> bool:
+    return os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true"

@@ -34,6 +34,7 @@ MODULES = {
     f"deepspeed.{name}".rstrip("."): names
     for name, names in {
         "": _from(_LAYER + "entry", "add_config_arguments init_distributed")
+        | _from(_LAYER + "autotp", "tp_model_init")
         | _from(_OWN + "engine", "initialize")
         | _from(_OWN + "optimizers", "DeepSpeedOptimizer")
         | _from(_OWN + "utilities", "DeepSpeedConfigError OnDevice __version__ version")
