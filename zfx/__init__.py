@@ -39,7 +39,10 @@ _HOMES = {
     **dict.fromkeys(("add_config_arguments", "init_distributed", "initialize"), "zfx.integrations.deepspeed.entry"),
 }
 _SUBMODULES = ("checkpoint", "errors", "hf", "lightning", "optim", "options", "testing", "zero")
-_DEEPSPEEDS = ("DeepSpeedConfigError", "DeepSpeedEngine", "checkpointing", "comm", "get_accelerator", "ops", "utils")
+_DEEPSPEEDS = (
+    *("DeepSpeedConfigError", "DeepSpeedEngine", "checkpointing", "comm", "get_accelerator", "ops", "tp_model_init"),
+    "utils",
+)
 """For scripts that `import zfx as deepspeed`."""
 
 
