@@ -19,6 +19,7 @@ from zfx.integrations.deepspeed.in_graph import move_into_graph
 from zfx.integrations.deepspeed.stepper import Stepper
 from zfx.integrations.frozen import compile_frozen
 from zfx.integrations.hf.arguments import check_ranks
+from zfx.integrations.hf.groups import GroupedAccelerator
 from zfx.integrations.loops import read_loop_config
 
 Compile = Callable[[torch.nn.Module, bool], Stepper | None]
@@ -47,7 +48,7 @@ class ZeroOptimizer(AcceleratedOptimizer):
         return self.stepper.was_skipped
 
 
-class _Compiling(Accelerator):
+class _Compiling(GroupedAccelerator):
     def _compile_with(self, compile_once: Compile) -> None:
         self._compile = compile_once
         self._steppers: dict[torch.nn.Module, Stepper] = {}
@@ -116,6 +117,7 @@ class ZeroAccelerator(_Compiling):
             zero_config, self.num_processes, self.gradient_accumulation_steps, precision
         )
         self._is_saving = False
+        self._group_size = self.zero_config.group_size
         self._compile_with(self._compile_once)
 
     def _compile_once(self, model: torch.nn.Module, only_evaluated: bool) -> Stepper | None:

@@ -14,7 +14,7 @@ _SHARED_WITH_CONFIG = """per_device_train_batch_size gradient_accumulation_steps
 _REFUSED = {
     "deepspeed": "Pass that config to the Trainer as zero_config=",
     "fsdp": "Remove it: zero_config sets the sharding",
-    "parallelism_config": "Remove it: zfx has data parallelism only",
+    "parallelism_config": "Set tensor_parallel.autotp_size or zfx.context_parallel in zero_config",
     "torch_compile": 'Remove it, and put "zfx": {"fuse": true} in zero_config',
     "auto_find_batch_size": "Set the batch size: a rank that runs out of memory can't restart the others",
     "fp16_full_eval": "Remove it: evaluation runs in the precision of training",
@@ -39,6 +39,20 @@ def check_arguments(args: Any) -> None:
             raise OptionError(f"The training argument {name} can't be used with ZeroMixin. {remedy}.")
     if args.n_gpu > 1:
         raise OptionError(f"One process sees {args.n_gpu} GPUs: start a rank for each with `zfx run`.")
+
+
+def check_shared_batches(args: Any) -> None:
+    """These count the ranks by themselves, where the Accelerator would have told them of the groups."""
+    counting = {
+        "num_generations, as in GRPOTrainer and RLOOTrainer,": hasattr(args, "num_generations"),
+        "use_vllm": getattr(args, "use_vllm", False),
+        'train_sampling_strategy="batch_rebalance"': getattr(args, "train_sampling_strategy", "") == "batch_rebalance",
+    }
+    for name in filter(counting.get, counting):
+        raise OptionError(
+            f"The training argument {name} needs a batch for each rank, but a context or tensor axis shares one: "
+            "remove zfx.context_parallel and tensor_parallel.autotp_size from zero_config."
+        )
 
 
 def check_ranks(

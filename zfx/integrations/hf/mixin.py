@@ -21,7 +21,7 @@ from zfx.integrations.deepspeed.in_graph import move_into_graph
 from zfx.integrations.deepspeed.stepper import Stepper
 from zfx.integrations.frozen import compile_frozen
 from zfx.integrations.hf.accelerator import TrainerAccelerator
-from zfx.integrations.hf.arguments import check_arguments, check_ranks, values_for_auto
+from zfx.integrations.hf.arguments import check_arguments, check_ranks, check_shared_batches, values_for_auto
 from zfx.integrations.hf.saving import whole_on_writers
 
 if TYPE_CHECKING:
@@ -50,6 +50,7 @@ class ZeroMixin(Trainer):
         self._stepper: Stepper | None = None
         self._zero_source = zero_config
         super().__init__(*args, **kwargs)
+        self._form_groups()
         warn_of_replaced_sections(self.zero_config, self.optimizer or self.optimizer_cls_and_kwargs, self.lr_scheduler)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -70,6 +71,17 @@ class ZeroMixin(Trainer):
         check_arguments(self.args)
         super().create_accelerator_and_postprocess()
         TrainerAccelerator.take_over(self.accelerator, self._prepare_model)
+        if self.model is not None:  # Subclasses count processes while they are constructed. model_init is yet to run.
+            self._form_groups()
+
+    def _form_groups(self) -> None:
+        if (size := self.zero_config.group_size) > 1:
+            check_shared_batches(self.args)
+            self.accelerator._group_size = size
+            # The Trainer has bound the method of the plain Accelerator.
+            self.gather_function = functools.partial(
+                self.accelerator.gather_for_metrics, use_gather_object=self.args.eval_use_gather_object
+            )
 
     def _move_model_to_device(self, model: torch.nn.Module, device: torch.device) -> None:
         """Compiling moves it a tensor at a time, so a model needn't fit on one GPU."""
@@ -135,6 +147,13 @@ class ZeroMixin(Trainer):
     def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         self._compile_once(self.model).steps = self.state.global_step
         return super().training_step(*args, **kwargs)
+
+    def get_total_train_batch_size(self, args: Any) -> int:
+        return super().get_total_train_batch_size(args) // self.zero_config.group_size
+
+    def floating_point_ops(self, inputs: Any) -> Any:
+        """The Trainer sums it over all ranks."""
+        return super().floating_point_ops(inputs) / self.zero_config.group_size
 
     # Saving and loading.
 

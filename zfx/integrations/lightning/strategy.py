@@ -7,22 +7,24 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 
 import zfx
 from zfx.capture.interception import Interception
+from zfx.engine.compiled_model import Engine
 from zfx.errors import OptionError
 from zfx.integrations.deepspeed.document import Source
 from zfx.integrations.deepspeed.in_graph import move_into_graph
+from zfx.integrations.lightning.groups import GroupedStrategy
 from zfx.integrations.loops import read_loop_config
+from zfx.ir.mesh import SAME_BATCH
 
 _PRECISIONS = {"bf16-mixed": "bf16", "bf16-true": "bf16", "16-mixed": "fp16", "16-true": "fp16"}
 _IN_SHARDS = "zfx_in_shards"
 """For each dict in a checkpoint, the entries that are the module's own state, which only the shards hold."""
 
 
-class ZeroStrategy(DDPStrategy):
+class ZeroStrategy(GroupedStrategy):
     """A Lightning strategy. `zero_config` is a DeepSpeed config, a dict or a path. The rest are `DDPStrategy`'s."""
 
     strategy_name = "zfx"
@@ -45,6 +47,7 @@ class ZeroStrategy(DDPStrategy):
             self.precision_plugin.scaler = None
         if Interception.of(model) is None:
             self._compile(model, trainer)
+        self._form_groups(Engine.of(model).layout.mesh.size(*SAME_BATCH))
         model.to(self.root_device)  # It moves nothing, and tells the module its `device`.
         if trainer.state.fn == TrainerFn.FITTING:
             self.setup_optimizers(trainer)
