@@ -35,6 +35,9 @@ def run_edit(func: Any, args: tuple, kwargs: dict[str, Any], tensors: list[Any],
     by_rows = by_rows and op_names.is_elementwise(name) and suits_dispatcher(name, args, kwargs)
     is_mirrored = any(map(mirrors.needs_updates, shards))
     is_mirrored = is_mirrored and all(mirrors.is_known(parts_of(tensor)[0]) for tensor in tensors)
+    meshes = {t.device_mesh.shape for t in tensors if isinstance(t, DTensor)}
+    if by_rows and not is_mirrored and len(meshes) > 1 and "_foreach_" not in name:  # A rank has other rows of each.
+        return _edit_together(func, args, kwargs, tensors, targets)
     if name.startswith("_amp_foreach_") or (by_rows and not is_mirrored) or not all(map(is_contiguous_part, shards)):
         for target in targets:
             mirrors.drop_mirror(target)
