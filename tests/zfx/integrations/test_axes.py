@@ -87,6 +87,11 @@ def scripted():
     assert_same_weights(model, expected)
     assert (engine.global_samples, engine.get_global_grad_norm()) == (16, pytest.approx(norms.expected[-1]))
 
+    everywhere = zfx.compile(Tagger(seed=1), stage=2)  # TRL mixes a reference at stage 0 with a model at another.
+    for own, other in zip(model.parameters(), everywhere.parameters(), strict=True):
+        own.data.mul_(0).add_(other.data)
+    assert_same_weights(model, Tagger(seed=1))
+
 
 def test_autotp_at_stage_0_splits_the_weights_and_counts_groups(four):
     four(scripted)

@@ -67,6 +67,11 @@ def trainer_saves_and_resumes(folder):
     offloaded = config(2, offload_optimizer={"device": "cpu"})
     resumed = run(jobs.make_trainer, folder / "2", folder / "checkpoint-2", deepspeed=offloaded, **changes)
     assert torch.allclose(torch.tensor(resumed[1]["loss"]), torch.tensor(expected[1]["loss"]), rtol=1e-4)
+    split = {"deepspeed": config(0) | {"tensor_parallel": {"autotp_size": 2}}, "per_device_train_batch_size": 4}
+    resumed = run(jobs.make_trainer, folder / "0", folder / "checkpoint-2", **split, **SAVED)
+    torch.testing.assert_close(resumed[2], expected[2], atol=1e-4, rtol=1e-4)
+    assert resumed[0].deepspeed.get_batch_info() == (8, 4, 2) and Engine.of(resumed[0].model).layout.inner
+    assert_saved(resumed[0], folder / "final", transformers.AutoModelForCausalLM.from_pretrained)
     resumed = run(jobs.make_trainer, folder / "3", folder / "checkpoint-2", deepspeed=config(3), **changes)
     torch.testing.assert_close(resumed[2], expected[2], atol=1e-4, rtol=1e-4)
     assert resumed[0].evaluate()["eval_loss"] == pytest.approx(expected[1]["eval_loss"][0], rel=1e-4)

@@ -1,5 +1,6 @@
 """Tiny fine-tuning jobs, which run on DDP without a `zero_config` and on zfx with one."""
 
+import gc
 import os
 
 import datasets
@@ -25,6 +26,9 @@ class ZeroTrainer(zfx.hf.ZeroMixin, transformers.Trainer):
 
 class ZeroSFTTrainer(zfx.hf.ZeroMixin, trl.SFTTrainer):
     pass
+
+
+gc.freeze()  # A Trainer collects garbage for each job, which would walk all that was imported.
 
 
 def zero(stage, **more):

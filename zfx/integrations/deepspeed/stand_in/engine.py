@@ -18,8 +18,8 @@ DeepSpeedEngine = ScriptEngine
 
 _COUNTED_TWICE = (
     "Ranks share a batch under autotp_size, but accelerate gathers from each of them, as it does with DeepSpeed. So "
-    "evaluation metrics are off, and a Trainer's gradients are wrong with average_tokens_across_devices=False and "
-    "in trainers that generate. Use zfx.hf.ZeroMixin or ZeroAccelerator for these: see docs/guides/migrating.md."
+    "evaluation metrics are off, and with average_tokens_across_devices=False a Trainer's gradients are too large. "
+    "zfx.hf.ZeroMixin and zfx.hf.ZeroAccelerator count each batch once."
 )
 
 
