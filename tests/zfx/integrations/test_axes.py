@@ -188,6 +188,9 @@ def lit():
             assert len(self.all_gather(batch["labels"])) == 2
             return self.net(**batch)["loss"]
 
+        def predict_step(self, batch):
+            return self.net(**batch)["y"]
+
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), RATE)
 
@@ -201,6 +204,8 @@ def lit():
     assert (trainer.global_step, trainer.callback_metrics["rows"]) == (2, 8)
     assert trainer.strategy.reduce_boolean_decision(True)
     assert trainer.strategy.reduce_boolean_decision(dist.get_rank() == 3, all=False)
+    predictions = torch.cat(trainer.predict(module, DataLoader(rows(5), 2)))  # One group has a batch more.
+    torch.testing.assert_close(predictions, expected.net(**joined(rows(5)[dist.get_rank() // 2 :: 2]))["y"])
 
 
 def test_lightning_samples_and_logs_each_batch_once(four):

@@ -69,6 +69,10 @@ class ZeroStrategy(GroupedStrategy):
     def block_backward_sync(self) -> contextlib.AbstractContextManager:
         return self.lightning_module.no_sync()
 
+    def on_predict_end(self) -> None:
+        """Lightning doesn't pad predictions, so a rank that is done may have to help the others with a last batch."""
+        Engine.of(self.lightning_module).world.sync.together("the end of trainer.predict")
+
     def teardown(self) -> None:
         """The shards stay where they are, for the next `fit` or `test`."""
         for part in (self.precision_plugin, self.accelerator, self.checkpoint_io):
