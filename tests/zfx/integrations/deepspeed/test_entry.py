@@ -225,7 +225,7 @@ def refusals():
     refused("needs model=", model=None)
     refused("needs a config", config=None)
     refused("two configs", args=argparse.Namespace(deepspeed_config="other.json"))
-    refused("data parallelism only", mpu=object())
+    refused("leave out mpu", mpu=object())
     refused("needs a batch size", config={}, training_data=range(4))
     refused("needs a length", training_data=iter(range(4)))
     refused("needs an optimizer", config={"scheduler": {"type": "WarmupLR"}})
