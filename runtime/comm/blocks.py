@@ -1,8 +1,8 @@
 """Gathers and reduces only the block of each weight that a rank computes with.
 
 The ranks that compute with one block are its *holders*. Each fetches an equal piece of the block buffer from the shards
-that have it, and then they all-gather among themselves. A reduction goes the other way. So most bytes take the backend's
-own collectives, and a rank has few direct messages.
+that have it, and then they all-gather among themselves. A reduction goes the other way. So most bytes go by
+collectives, and a rank has few direct messages.
 
 A shard is a range of a weight's elements. Those of them that lie in one block are a range of that block, so messages
 arrive in place and leave from there, and only the shard's side is rearranged.
@@ -103,7 +103,8 @@ class BlockChannel:
         if self._into_shard is not None:
             channel.kernels.combine(self._into_shard, blocks, target.tensor, **how)
             return
-        self._holders.sum_own_row(blocks.view(self._holders.size, -1))
+        pieces = blocks.view(self._holders.size, -1)
+        self._holders.sum_own_row(pieces, pieces[self._holders.rank], channel.scratch)
         sums, arriving = channel.scratch(numel + self._sent, blocks.dtype).split([numel, self._sent])
         receives, sends = self._messages(blocks, arriving)
         self._exchange(sends, receives)

@@ -171,14 +171,13 @@ class Channel:
         table = tables.table(tables.everything, 0, 0)
         self.kernels.combine(table, shards[self.rank], target.tensor, parts=others, **how)
 
-    def sum_own_row(self, rows: torch.Tensor, total: torch.Tensor | None = None) -> None:
-        """Sums this rank's row over the ranks, in place or into `total`."""
-        total = rows[self.rank] if total is None else total
+    def sum_own_row(self, rows: torch.Tensor, total: torch.Tensor, room: Callable[..., torch.Tensor]) -> None:
+        """Sums this rank's row over the ranks. `total` may be that row. `room` is like `scratch`."""
         if self.size > 1 and self.native:
             self.admit("reduce_scatter", rows.dtype, rows.numel().bit_length())
             REDUCE_SCATTER(total, rows.view(-1), group=self.group)
         elif self.size > 1:
-            terms = self.scratch(rows.numel(), rows.dtype).view(rows.shape)
+            terms = room(rows.numel(), rows.dtype).view(rows.shape)
             self.all_to_all(rows, terms, range(self.size))
             torch.sum(terms, 0, out=total)
 
@@ -213,7 +212,7 @@ class Exchange:
             for work in dist.batch_isend_irecv(peers):
                 work.wait()
         elif self._op == "reduce_scatter":
-            channel.sum_own_row(sent.view(channel.size, result.numel()), result.view(-1))
+            channel.sum_own_row(sent.view(channel.size, result.numel()), result.view(-1), channel.device.empty)
         else:
             (ALL_GATHER if self._op == "all_gather" else dist.all_to_all_single)(result, sent, group=channel.group)
         if self._scale != 1:

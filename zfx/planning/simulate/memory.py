@@ -138,7 +138,7 @@ def _scratch_bytes(instructions: list[Instruction], setting: Setting) -> int:
 
 
 def _block_scratch(node: Node, setting: Setting) -> int:
-    """A gather packs what its shard has for other ranks. A reduction also lays out the sums, and gloo's takes the terms."""
+    """A gather packs what its shard has for others. A reduction also lays out the sums, after gloo's took the terms."""
     bucket, traffic = setting.layout.buckets[bucket_of(node) or 0], block_traffic(node, setting)
     if not any(near or far for near, far, _ in traffic):
         return 0
@@ -146,7 +146,7 @@ def _block_scratch(node: Node, setting: Setting) -> int:
     if node.target is ops.all_gather:
         return bucket.shard_numel - kept
     has_terms = bucket.ways > bucket.blocks and not setting.cost.native_collectives
-    return 2 * bucket.shard_numel - kept + has_terms * bucket.block_offsets[-1]
+    return max(2 * bucket.shard_numel - kept, has_terms * bucket.block_offsets[-1])
 
 
 def _gradients(instructions: list[Instruction], types: StateTypes, accumulating: bool, keeps_large: bool) -> list[int]:
