@@ -21,7 +21,9 @@ class Fingerprint(NamedTuple):
 
     @classmethod
     def of(cls, tensors: Sequence[torch.Tensor], more: Sequence[Any] = (), may_round: bool = False) -> "Fingerprint":
-        exact, rest, samples = [(tensor.shape, tensor.dtype) for tensor in tensors] + list(more), [], []
+        exact: list[Any] = [(tensor.shape, tensor.dtype) for tensor in tensors] + list(more)
+        rest: list[Any] = []
+        samples: list[torch.Tensor] = []
         for tensor in tensors:
             values = _condensed(tensor.detach().to_dense()).cpu().flatten().contiguous()
             is_computed = tensor.is_floating_point() and (may_round or tensor.requires_grad)

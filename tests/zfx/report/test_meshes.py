@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 import zfx
+from tests.training import seeded
 from tests.zfx.parallel.models import decoder, mixture
 from tests.zfx.report.models import Stack
 from tests.zfx.report.real_memory import growth_during, live_bytes
@@ -30,7 +31,7 @@ def measured_and_planned(make, length, mates, **options):
     before, tokens = live_bytes(), torch.arange(length)[None] % 50
     batch = {"input_ids": tokens, "labels": tokens}
     with mock.patch.object(huge_pages, "HUGE_PAGE", 1 << 62):
-        model = make()
+        model = seeded(make)
         planned = zfx.plan(model, batch, world_size=dist.get_world_size(), **options)
         optimizer = zfx.optim.AdamW(zfx.compile(model, **options).parameters())
 

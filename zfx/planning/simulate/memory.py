@@ -140,7 +140,7 @@ def _scratch_bytes(instructions: list[Instruction], setting: Setting) -> int:
 def _block_scratch(node: Node, setting: Setting) -> int:
     """A gather packs what its shard has for others. A reduction also lays out the sums, after gloo's took the terms."""
     bucket, traffic = setting.layout.buckets[bucket_of(node) or 0], block_traffic(node, setting)
-    if not any(near or far for near, far, _ in traffic):
+    if bucket.ways == bucket.blocks and not any(near or far for near, far, _ in traffic):
         return 0
     kept = min(each.kept for each in traffic)
     if node.target is ops.all_gather:
