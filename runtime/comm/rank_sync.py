@@ -100,6 +100,8 @@ class Span:
         self.sync, self.end, self.doing = sync, end, doing
         self.collective = collective
         """Whether all ranks enter it. If not, it ends in silence unless a round has shown that they differ."""
+        self.is_abandoned = False
+        """Whether all ranks have raised within it, so that none waits for another at its end."""
         self.hold = interrupts.Hold()
         self.began = time.monotonic()
         sync.diverged &= bool(sync.spans)
@@ -120,7 +122,7 @@ class Span:
         sync.longest_span = max(sync.longest_span, time.monotonic() - self.began)
         if error is not None and interrupts.was_forced(error):
             sync.give_up(error)
-        if sync.fault is not None or isinstance(error, OutOfStepError):
+        if sync.fault is not None or self.is_abandoned:
             return
         if not any(outer.collective for outer in sync.spans):
             sync.finish_plan(self.doing)
@@ -402,7 +404,13 @@ class RankSync:
 
     def _out_of_step(self, doing: str) -> OutOfStepError:
         calls = "; ".join(f"rank {rank} is in {what}" for rank, what in enumerate(self.exchange(doing, doing)))
-        return OutOfStepError(f"The ranks are out of step: {calls}. Make the same zfx calls on every rank.")
+        return self.abandon(f"The ranks are out of step: {calls}. Make the same zfx calls on every rank.")
+
+    def abandon(self, message: str) -> OutOfStepError:
+        """Gives the error that all ranks are about to raise. A backward's span never sees that itself."""
+        for span in self.spans:
+            span.is_abandoned = True
+        return OutOfStepError(message)
 
     def _follow_signal(self, may: bool, must: bool, doing: str) -> bool:
         """Runs the handlers of ranks whose signal came later, while their call has changed nothing yet."""

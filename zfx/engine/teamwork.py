@@ -19,7 +19,7 @@ from zfx.errors import OptionError
 from zfx.ir.graph import info, is_inner_exchange, op_name, phase_of, value_of
 from zfx.ir.mesh import EXPERT, SAME_BATCH, Mesh
 from zfx.ir.values import Phase
-from zfx.runtime.comm.rank_sync import OutOfStepError, digest
+from zfx.runtime.comm.rank_sync import digest
 from zfx.runtime.comm.requests import Kind, Request
 from zfx.runtime.model_store import ModelStore
 
@@ -110,7 +110,7 @@ class Team:
         if len(self._mates) > 1:
             own = Fingerprint.of([tangents[output] for output in sorted(tangents)], [found.of_mates], may_round=True)
             if not self._alike([own.digest])[0] and (pair := self._differing(own)):
-                raise OutOfStepError(
+                raise sync.abandon(
                     f"Ranks {pair[0]} and {pair[1]} share a batch along the {self._axes} axis, but differ in {doing}. "
                     "Compute the same loss on both, with the same targets, hooks and calls of retain_grad."
                 )

@@ -309,6 +309,9 @@ def different_backwards():
     model = zfx.compile(small(), expert_parallel=2)
     with pytest.raises(CollectiveError, match=r"rank 0 is in .* split call 1; rank 1 is in .* split call 2"):
         [first_output(model, batch) for _ in range(2)][rank].backward()
+    loss = first_output(model, batch)
+    with pytest.raises(CollectiveError, match="rank 0 is in the backward"):
+        first_output(model, batch) if rank else loss.backward()
     with torch.inference_mode():
         torch.testing.assert_close(first_output(model, batch), first_output(small(), batch))
 
