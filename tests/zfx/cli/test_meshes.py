@@ -53,6 +53,8 @@ def test_a_plan_of_ones_own_splits_what_it_names(plan):
     ("flags", "message"),
     [
         ("--expert-parallel=2", "has none"),
+        ("--mesh=tensor=2", "pass --ranks 2, or --mesh shard=4,tensor=2."),
+        ("--mesh=shard=3", "takes 3 ranks, but --ranks is 8: pass --ranks 3."),
         ("--mesh=shard=8 --tp-plan=up_proj=colwise", "needs a tensor axis"),
         ("--mesh=auto --stages=3 --tp-plan=upproj=colwise", "names 'upproj'"),
         ("--mesh=auto --deepspeed=ds.json", "leave --deepspeed out"),
@@ -61,3 +63,27 @@ def test_a_plan_of_ones_own_splits_what_it_names(plan):
 def test_a_bad_mesh_is_explained(plan, flags, message):
     status, _, error = plan(".", "--seq=16", *flags.split())
     assert status == 1 and message in error
+
+
+@pytest.mark.parametrize(("mesh", "message"), [("shard=2,shard=8", "once"), ("pipeline=2,shard=4", "aren't planned")])
+def test_a_mesh_that_cannot_be_planned_is_refused_at_once(plan, capsys, mesh, message):
+    with pytest.raises(SystemExit):
+        plan(".", f"--mesh={mesh}")
+    assert message in capsys.readouterr().err
+
+
+def test_replicas_that_do_not_fit_are_advised_to_shard(plan, monkeypatch):
+    monkeypatch.setattr("zfx.cli.plan.search.Adviser.remedies", lambda _: [])  # The others would only take time.
+    given = ".", "--ranks=4", "--seq=16", "--stages=3", "--mesh=replicate=4"
+    flags = re.search(r"(?m)^(--mesh \S+)  ", plan(*given, memory=36e6)[1])[1].split()
+    assert flags[1] == "replicate=2,shard=2" and rows(plan(*given, *flags, memory=36e6)[1])["3"][-1] == "yes"
+
+
+def test_a_length_beyond_the_models_positions_is_pointed_out(plan):
+    _, output, _ = plan(".", "--stages=3", "--seq=16", config=LLAMA | {"max_position_embeddings": 8})
+    assert "only 8 positions" in output
+
+
+def test_of_stages_that_tie_the_table_chooses_the_higher_as_the_ranking_does(plan):
+    _, output, _ = plan(".", "--ranks=2", "--seq=2048", "--stages", "1", "2")
+    assert rows(output)["1"][3:] == rows(output)["2"][3:] and "Stage 2 is the best" in output

@@ -151,4 +151,4 @@ def test_a_mesh_with_replicas_shards_among_fewer_ranks(plan):
     flags = ".", "--stages=3", "--seq=16", "--reduce-dtype=fp32"
     hybrid, fewer = (rows(plan(*flags, how)[1])["3"] for how in ("--mesh=replicate=4,shard=2", "--ranks=2"))
     assert hybrid[1] == fewer[1] and hybrid != fewer
-    assert "takes 4 ranks, but there are 8" in plan(*flags, "--mesh=shard=4")[2]
+    assert "takes 4 ranks, but --ranks is 8" in plan(*flags, "--mesh=shard=4")[2]

@@ -2,18 +2,20 @@
 
 import argparse
 import gc
+import math
 
 from rich.console import Console
 from rich.table import Column, Table
 
 from zfx.cli.demo import positive
-from zfx.cli.plan.advice import advise, rank_meshes
+from zfx.cli.plan.advice import advise, flag, rank_meshes
 from zfx.cli.plan.job import AUTO, COMFORTABLE_SHARE, Estimator, Job
 from zfx.cli.plan.model import ALL_LINEAR, load_without_weights
 from zfx.cli.plan.search import INDISTINGUISHABLE, SEQUENCE_MULTIPLE, longest_sequence
 from zfx.errors import OptionError
+from zfx.ir.mesh import SHARD
 from zfx.ir.values import Tier
-from zfx.options import DTYPES
+from zfx.options import DTYPES, MESH_AXES
 from zfx.planning.simulate.profiles import BUILT_IN
 from zfx.quantized.detection import quantized_weights
 from zfx.report.planner import MOMENTS
@@ -48,7 +50,12 @@ def _mesh(text: str) -> dict[str, int] | str:
     pairs = [item.partition("=") for item in text.split(",")]
     if not all(size.strip().isdecimal() for _, _, size in pairs):
         raise argparse.ArgumentTypeError(f"must be sizes of axes, as in shard=8,tensor=2, or auto, not {text!r}")
-    return {axis.strip(): int(size) for axis, _, size in pairs}
+    sizes = {axis.strip(): int(size) for axis, _, size in pairs}
+    if len(sizes) < len(pairs):
+        raise argparse.ArgumentTypeError(f"must name each axis once, not {text!r}")
+    if "pipeline" in sizes:
+        raise argparse.ArgumentTypeError("pipelines aren't planned: leave that axis out")
+    return sizes
 
 
 def _tp_plan(text: str) -> dict[str, str]:
@@ -102,6 +109,8 @@ def _run(arguments: argparse.Namespace) -> int:
         raise OptionError("--lora-targets needs the adapters' rank: add --lora, as in --lora 16.")
     if arguments.save:
         check_format(arguments.save)
+    if isinstance(arguments.mesh, dict):
+        _check_ranks(arguments.mesh, arguments.ranks)
     estimator = Estimator(arguments)
     job, capacity, remarks = estimator.given, estimator.cost.memory_bytes, []
     console, errors = Console(highlight=False, markup=False, emoji=False), Console(stderr=True)
@@ -114,7 +123,8 @@ def _run(arguments: argparse.Namespace) -> int:
     console.print(_comparison(steps, capacity))
     fitting = [step for step in steps.values() if _fit(step, capacity) != "no"]
     if fitting:
-        chosen = min(fitting, key=lambda step: (_fit(step, capacity) == "tight", *_rank(step, fitting)))
+        # A tie goes to the higher stage, as in the ranking of meshes.
+        chosen = min(reversed(fitting), key=lambda step: (_fit(step, capacity) == "tight", *_rank(step, fitting)))
         console.print(f"\nStage {chosen.setting.strategy.stage} is the best that fits.")
         if chosen.setting.layout.inner:
             speed = estimator.tokens(job) / chosen.simulation.seconds
@@ -124,6 +134,8 @@ def _run(arguments: argparse.Namespace) -> int:
         console.print(f"\nNothing fits as it is. Stage {chosen.setting.strategy.stage} comes closest.")
     if getattr(estimator.model.config, "quantization_config", None) and not any(quantized_weights(estimator.model)):
         remarks.append(UNQUANTIZED)
+    if estimator.positions and job.seq > estimator.positions:  # Meta tensors have no index to be out of range.
+        remarks.append(f"The config has only {estimator.positions:,} positions, so the model may refuse this length.")
     for remark in (*remarks, *refusals, *opaque_remarks(chosen.opaque), *chosen.notes):
         console.print(remark)
     peak = chosen.simulation.memory.at_peak(Tier.DEVICE)
@@ -141,6 +153,19 @@ def _run(arguments: argparse.Namespace) -> int:
             lines = advise(estimator, job, capacity, is_tight=bool(fitting))
         console.print("\n".join(["", *lines]), soft_wrap=True)  # A wrapped line couldn't be pasted.
     return 0
+
+
+def _check_ranks(mesh: dict[str, int], ranks: int) -> None:
+    """Says it in flags, and before the slow import of transformers. Options reports any other fault."""
+    taken = math.prod(mesh.values())
+    if not taken or taken == ranks or not mesh.keys() <= set(MESH_AXES):
+        return
+    remedy = f"pass --ranks {taken}"
+    if not ranks % taken:
+        filled = mesh | {SHARD: mesh.get(SHARD, 1) * ranks // taken}
+        remedy += f", or {flag('mesh', [(axis, filled[axis]) for axis in MESH_AXES if axis in filled])}"
+    given = flag("mesh", mesh.items())
+    raise OptionError(f"{given} takes {counted(taken, 'rank')}, but --ranks is {ranks}: {remedy}.")
 
 
 def _heading(estimator: Estimator, job: Job, arguments: argparse.Namespace) -> str:

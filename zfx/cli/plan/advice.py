@@ -29,6 +29,8 @@ def advise(estimator: Estimator, given: Job, capacity: float, is_tight: bool) ->
         return ["Add one of these to the command, and it fits, but tightly.", *_ways(squeezed, given, jobs)]
     leanest = adviser.with_every_remedy()
     lines = ["No option makes it fit."]
+    if estimator.deepspeed and estimator.ranks > 1:
+        lines.append("With a DeepSpeed config no axis is tried: plan one with --mesh or --expert-parallel.")
     if seq := longest_sequence(estimator, leanest, [leanest.stage], adviser.limit, up_to=given.seq):
         flags = _flags(estimator, given, leanest.but(seq=seq))
         return [*lines, f"The longest sequence that can fit has {seq:,} tokens. Add:", "", f"  {flags}"]
@@ -40,7 +42,7 @@ def _cheapest(adviser: Adviser) -> list[Job]:
     estimator, jobs = adviser.estimator, adviser.cheapest()
     if estimator.deepspeed is None and not estimator.planner(adviser.given).opaque:
         search, bases = MeshSearch(adviser), (adviser.with_every_remedy(offloading) for offloading in (False, True))
-        jobs += search.remedies(adviser.given)
+        jobs += [*search.with_fewer_replicas(adviser.given), *search.remedies(adviser.given)]
         for base in dict.fromkeys(bases):
             jobs = jobs or search.remedies(base)
     return sorted(jobs, key=adviser.seconds)[:MOST_ADVICE]
@@ -55,7 +57,7 @@ def rank_meshes(estimator: Estimator, given: Job, capacity: float | None) -> lis
     table = [["mesh", "stage", "peak", "sent", "step", "tokens", "tokens/s"]]
     for job in jobs:
         simulation, experts = estimator.step(job).simulation, job.expert_parallel != given.expert_parallel
-        flags = _flag("mesh", job.mesh) + f" {_flag('expert_parallel', job.expert_parallel)}" * experts
+        flags = flag("mesh", job.mesh) + f" {flag('expert_parallel', job.expert_parallel)}" * experts
         sizes = map(size, (simulation.peak_bytes, simulation.wire_bytes))
         tokens = (f"{number:,.0f}" for number in (estimator.tokens(job), estimator.tokens_per_second(job)))
         table.append([flags, str(job.stage), *sizes, duration(simulation.seconds), *tokens])
@@ -85,10 +87,10 @@ def _changes(estimator: Estimator, given: Job, job: Job) -> dict[str, Any]:
 
 
 def _flags(estimator: Estimator, given: Job, job: Job) -> str:
-    return " ".join(_flag(name, value) for name, value in _changes(estimator, given, job).items())
+    return " ".join(flag(name, value) for name, value in _changes(estimator, given, job).items())
 
 
-def _flag(name: str, value: Any) -> str:
+def flag(name: str, value: Any) -> str:
     value = ",".join(f"{axis}={ranks}" for axis, ranks in value) if name == "mesh" else value
     return f"--{'stages' if name == 'stage' else name.replace('_', '-')}" + ("" if value is True else f" {value}")
 

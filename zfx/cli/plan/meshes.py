@@ -41,11 +41,20 @@ class MeshSearch:
     def remedies(self, job: Job) -> list[Job]:
         """Axes that make the job fit. More accumulation keeps the tokens of a step."""
         job = job.but(stage=3)
-        if self.estimator.lasting_bytes(job) > self.adviser.limit:  # No axis shards the state any further.
+        if self.estimator.lasting_bytes(job) > self.adviser.limit:  # These axes shard the state no further.
             return []
         with_experts = self._with_experts(job)[:1]
         jobs = list(filter(self.adviser.fits, with_experts))
         return jobs or self._splits([*with_experts, job][0].but(accumulate=True))
+
+    def with_fewer_replicas(self, job: Job) -> list[Job]:
+        """As many as fit. Their ranks join the shard axis, and keep their batches."""
+        sizes = self._sizes_of(job)
+        for factor in (factor for factor in range(2, sizes[REPLICATE] + 1) if not sizes[REPLICATE] % factor):
+            merged = sizes | {REPLICATE: sizes[REPLICATE] // factor, SHARD: sizes[SHARD] * factor}
+            if fitting := self.adviser.best_stage(self._on_mesh(job, merged)):
+                return [fitting]
+        return []
 
     def _with_experts(self, job: Job) -> list[Job]:
         """Over as many ranks as can be, and over as many within a node."""
