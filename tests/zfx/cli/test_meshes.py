@@ -41,6 +41,7 @@ def test_given_only_the_ranks_the_smallest_context_axis_that_fits_is_ranked(plan
 
     assert peak(context) <= 0.9 * 0.6e9 < peak(context // 2)
     assert f"--accumulate --mesh {flags[1]}" in output and f"{context} times the accumulation steps" in output
+    assert output.count("zfx.compile") == 1
 
 
 def test_a_plan_of_ones_own_splits_what_it_names(plan):

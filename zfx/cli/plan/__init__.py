@@ -144,11 +144,12 @@ def _run(arguments: argparse.Namespace) -> int:
     if arguments.save:
         Report(chosen).save(arguments.save)
         console.print(f"\nSaved the report of stage {chosen.setting.strategy.stage} as {arguments.save}.")
+    lacks_room = _fit(chosen, capacity) in ("tight", "no")
     if estimator.ranks_meshes and arguments.ranks > 1:
         with errors.status("Trying meshes"):
-            lines = rank_meshes(estimator, job, capacity)
+            lines = rank_meshes(estimator, job, capacity, with_script=not lacks_room)  # Else the advice has the code.
         console.print("\n".join(["", *lines]), soft_wrap=True)
-    if capacity and _fit(chosen, capacity) != "yes":
+    if capacity and lacks_room:
         with errors.status("Trying options"):
             lines = advise(estimator, job, capacity, is_tight=bool(fitting))
         console.print("\n".join(["", *lines]), soft_wrap=True)  # A wrapped line couldn't be pasted.

@@ -48,7 +48,7 @@ def _cheapest(adviser: Adviser) -> list[Job]:
     return sorted(jobs, key=adviser.seconds)[:MOST_ADVICE]
 
 
-def rank_meshes(estimator: Estimator, given: Job, capacity: float | None) -> list[str]:
+def rank_meshes(estimator: Estimator, given: Job, capacity: float | None, with_script: bool) -> list[str]:
     if estimator.planner(given).opaque:
         return ["Meshes aren't ranked, since the time of opaque code is unknown. Plan one with --mesh."]
     limit = capacity * COMFORTABLE_SHARE if capacity else math.inf
@@ -63,7 +63,8 @@ def rank_meshes(estimator: Estimator, given: Job, capacity: float | None) -> lis
         table.append([flags, str(job.stage), *sizes, duration(simulation.seconds), *tokens])
     script = (f"  {line}" for line in _script(estimator, given, jobs[0], keeps_tokens=False))
     heading = "These meshes fit, with the fastest first. Tokens are those of all ranks."
-    return [heading, "", *aligned(table), "", "For the first, in the training script:", "", *script]
+    ending = ["", "For the first, in the training script:", "", *script] if with_script else []
+    return [heading, "", *aligned(table), *ending]
 
 
 def _ways(adviser: Adviser, given: Job, jobs: list[Job]) -> list[str]:
