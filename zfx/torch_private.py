@@ -6,8 +6,9 @@ import functools
 import inspect
 import logging
 import math
+import operator
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -74,6 +75,18 @@ def set_operands(node: Any, args: tuple, kwargs: dict[str, Any]) -> None:
     node._update_args_kwargs(args, kwargs)
 
 
+# A node's `all_input_nodes`, `args` and `kwargs`, without a call in Python or a copy.
+input_nodes: Callable[[Any], Collection[Any]] = operator.attrgetter("_input_nodes")
+node_args, node_kwargs = operator.attrgetter("_args"), operator.attrgetter("_kwargs")
+
+
+def called_targets(graph: Any) -> list[Any]:
+    """What a graph's nodes call, from the index behind `find_nodes`."""
+    index = graph._find_nodes_lookup_table.table
+    return [target for (op, target), nodes in index.items() if nodes and op == "call_function"]
+
+
+@functools.cache
 def is_composite(op: Any) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
 
