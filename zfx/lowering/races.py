@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import networkx as nx
 from torch.fx import Graph, Node
 
 from zfx.errors import ZfxError
@@ -44,26 +43,20 @@ class Touch(NamedTuple):
     buffer: Node | None = None
 
 
-class Moment(NamedTuple):
-    """One instruction, in one run of its phase."""
-
-    run: int
-    position: int
+Moment = tuple[int, int]
+"""A run of a phase, and the position of one of its instructions."""
+Clock = dict[StreamName, Moment]
+"""A stream runs in order, so its last moment that happens before another stands for all of its earlier ones."""
+NEVER: Moment = (-1, -1)
 
 
 def check_races(graph: Graph, schedules: Mapping[Phase, Schedule], order: Sequence[Phase] = EVERY_SUCCESSION) -> None:
     """Raises RaceError unless running the phases in this order is safe, however the streams are delayed."""
-    touches = {phase: _touches_of(plan) for phase, plan in schedules.items()}
+    suspects = _may_touch(graph)
+    touches = {phase: _touches_of(plan, suspects) for phase, plan in schedules.items()}
     for phase, plan in schedules.items():
         _check_addresses(plan, touches[phase])
     plans = [schedules[phase] for phase in order if phase in schedules]
-    happens_before = _happens_before(plans, touches)
-    index = {moment: number for number, moment in enumerate(happens_before)}
-    ancestors: dict[Moment, int] = {}  # as bit sets
-    for moment in nx.topological_sort(happens_before):
-        ancestors[moment] = 1 << index[moment]
-        for earlier in happens_before.predecessors(moment):
-            ancestors[moment] |= ancestors[earlier]
 
     # Between phases the caller may run anything on the compute stream, such as another program in the same arenas.
     gathered = {operands(node) for node in find(graph, ops.state) if _is_whole_weight(node)}
@@ -78,26 +71,26 @@ def check_races(graph: Graph, schedules: Mapping[Phase, Schedule], order: Sequen
         if plan.instructions[position].stream is not StreamName.COMPUTE
     }
     meanwhile, behind = [touch for touch in by_caller if touch.memory not in busy], _leaves_update_running(plans)
-    history: dict[Hashable, dict[tuple[Any, ...], Moment]] = defaultdict(dict)
-    for moment in happens_before:
-        plan = plans[moment.run]
-        instruction = plan.instructions[moment.position]
-        is_border = instruction.action in (Action.START, Action.FINISH)
-        is_open = behind[moment.run] and (plan.phase is Phase.FORWARD or instruction.action is Action.FINISH)
-        for touch in (
-            (meanwhile if is_open else by_caller) if is_border else touches[plan.phase].get(moment.position, ())
-        ):
-            past = history[touch.memory]
-            for (start, stop, writes, _), earlier in past.items():
-                conflicts = (writes or touch.writes) and start < touch.stop and touch.start < stop
-                if conflicts and not ancestors[moment] >> index[earlier] & 1:
+    history: dict[Hashable, dict[tuple[float, float, bool, StreamName], Moment]] = defaultdict(dict)
+    for moment, instruction, clock in _clocks(plans, touches):
+        run, position = moment
+        plan = plans[run]
+        if instruction.action is Action.START or instruction.action is Action.FINISH:
+            is_open = behind[run] and (plan.phase is Phase.FORWARD or instruction.action is Action.FINISH)
+            touched = meanwhile if is_open else by_caller
+        else:
+            touched = touches[plan.phase].get(position, [])
+        for memory, start, stop, writes, _ in touched:
+            past = history[memory]
+            for (first, last, wrote, stream), earlier in past.items():
+                if (writes or wrote) and first < stop and start < last and clock.get(stream, NEVER) < earlier:
                     raise RaceError(
-                        f"{_describe(plans, moment)} may {'write' if touch.writes else 'read'} {touch.memory} while "
-                        f"{_describe(plans, earlier)} still {'writes' if writes else 'reads'} it: no event orders them."
+                        f"{_describe(plans, moment)} may {'write' if writes else 'read'} {memory} while "
+                        f"{_describe(plans, earlier)} still {'writes' if wrote else 'reads'} it: no event orders them."
                     )
-            if touch.writes and (touch.start, touch.stop) == ALL:
+            if writes and (start, stop) == ALL:
                 past.clear()
-            past[touch.start, touch.stop, touch.writes, instruction.stream] = moment
+            past[start, stop, writes, instruction.stream] = moment
 
 
 def _leaves_update_running(plans: Sequence[Schedule]) -> list[bool]:
@@ -114,47 +107,73 @@ def _is_whole_weight(state: Node) -> bool:
 
 
 def _describe(plans: Sequence[Schedule], moment: Moment) -> str:
-    plan = plans[moment.run]
-    instruction = plan.instructions[moment.position]
+    plan = plans[moment[0]]
+    instruction = plan.instructions[moment[1]]
     what = f"the {instruction.action}" if instruction.node is None else instruction.node.name
     return f"{what} of {plan.phase} (on the {instruction.stream} stream)"
 
 
-def _happens_before(plans: Sequence[Schedule], touches: Mapping[Phase, Mapping[int, list[Touch]]]) -> nx.DiGraph:
-    """Its nodes are in the order of issue. That order itself gives no edge, since a device may lag by any amount."""
-    graph: nx.DiGraph[Moment] = nx.DiGraph()
-    latest: dict[StreamName, Moment] = {}
-    carried: dict[int, Moment] = {}
-    postponed: list[Moment] = []
+def _clocks(
+    plans: Sequence[Schedule], touches: Mapping[Phase, Mapping[int, list[Touch]]]
+) -> Iterator[tuple[Moment, Instruction, Clock]]:
+    """In the order of issue. That order itself proves nothing, since a device may lag by any amount."""
+    clocks: dict[StreamName, Clock] = defaultdict(dict)
+    carried: dict[int, Clock] = {}
+    postponed: list[Clock] = []
     behind = _leaves_update_running(plans)
+    distinct = {plan.phase: plan for plan in plans}
+    steps = {phase: _steps_that_matter(plan, touches[phase]) for phase, plan in distinct.items()}
     for run, plan in enumerate(plans):
-        for position, step in enumerate(plan.instructions):
-            matters = step.waits or step.records or step.awaited_weights or position in touches[plan.phase]
-            if step.action is Action.RUN and not matters:
-                continue
-            moment = Moment(run, position)
-            sources = [latest[step.stream]] if step.stream in latest else []
-            if step.action is Action.START and plan.phase is not Phase.FORWARD:
-                sources, postponed = sources + postponed, []
-            is_postponed = step.action is Action.FINISH and plan.runs_on and behind[run]
+        events: dict[int, Clock] = {}
+        for position, step in steps[plan.phase]:
+            moment, clock = (run, position), clocks[step.stream]
+            sources: list[Clock] = []
+            if postponed and step.action is Action.START and plan.phase is not Phase.FORWARD:
+                sources, postponed = postponed, []
             for earlier in step.waits:
-                if earlier >= position or not plan.instructions[earlier].records:
+                if earlier not in events:
                     raise RaceError(f"{_describe(plans, moment)} waits for an event that is not recorded before it.")
-                (postponed if is_postponed else sources).append(Moment(run, earlier))
+                is_postponed = plan.runs_on and behind[run] and step.action is Action.FINISH
+                (postponed if is_postponed else sources).append(events[earlier])
             for bucket in step.awaited_weights:
                 if bucket in carried:
                     sources.append(carried.pop(bucket) if step.stream is StreamName.COMPUTE else carried[bucket])
-            graph.add_node(moment)
-            graph.add_edges_from((source, moment) for source in sources)
-            latest[step.stream] = moment
+            for source in sources:
+                for stream, latest in source.items():
+                    clock[stream] = max(latest, clock.get(stream, NEVER))
+            clock[step.stream] = moment
+            if step.records:
+                events[position] = dict(clock)
             if step.carries is not None:
-                carried[step.carries] = moment
-    return graph
+                carried[step.carries] = dict(clock)
+            yield moment, step, clock
 
 
-def _touches_of(plan: Schedule) -> dict[int, list[Touch]]:
-    found = {position: list(_touches(step, plan)) for position, step in enumerate(plan.instructions)}
-    return {position: touches for position, touches in found.items() if touches}
+def _steps_that_matter(plan: Schedule, touches: Mapping[int, list[Touch]]) -> list[tuple[int, Instruction]]:
+    return [
+        (position, step)
+        for position, step in enumerate(plan.instructions)
+        if position in touches or step.waits or step.records or step.awaited_weights or step.action is not Action.RUN
+    ]
+
+
+def _may_touch(graph: Graph) -> set[Node]:
+    """All nodes but the compute that has only activations for operands."""
+    buffers = set(pending := find(graph, ops.state, ops.allocate))
+    found = set(find(graph, *ops.ASYNCHRONOUS, ops.wait, ops.grad_norm, ops.update))
+    found.update(pack.prev for pack in find(graph, ops.pack))  # A matmul may write into the bucket itself.
+    while pending:
+        for user in (node := pending.pop()).users:
+            found.add(user)
+            if user not in buffers and base_of(user) is node:
+                buffers.add(user)
+                pending.append(user)
+    return found
+
+
+def _touches_of(plan: Schedule, suspects: set[Node]) -> dict[int, list[Touch]]:
+    steps = ((position, step) for position, step in enumerate(plan.instructions) if step.node in suspects)
+    return {position: touches for position, step in steps if (touches := list(_touches(step, plan)))}
 
 
 def _touches(instruction: Instruction, plan: Schedule) -> Iterator[Touch]:
