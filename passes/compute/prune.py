@@ -9,8 +9,8 @@ import torch
 from torch.fx import Graph, Node
 
 from zfx.ir import ops
-from zfx.ir.effects import Aliases, remove_dead_code, written_by
-from zfx.ir.graph import Cursor, erase, find, info, operands, phase_of, substitute, value_of
+from zfx.ir.effects import Aliases, remove_dead_code, writers, written_by
+from zfx.ir.graph import Cursor, erase, find, info, nodes_in, operands, phase_of, sources_of, substitute, value_of
 from zfx.ir.pass_spec import Property, declare
 from zfx.ir.setting import Setting
 from zfx.ir.values import Phase, Value
@@ -35,10 +35,9 @@ def prune(graph: Graph, setting: Setting) -> Graph:
         dropped = set(unwanted)
         norm.args = ([gradient for gradient in norm.all_input_nodes if gradient not in dropped],)
     zero.update(unwanted)
-    for node in list(graph.nodes):
-        if node not in zero and any(source in zero for source in node.all_input_nodes):
-            _bypass_zeros(node, zero)
-    erase(node for node in graph.nodes if node in zero)
+    for node in sorted({user for source in zero for user in source.users} - zero):
+        _bypass_zeros(node, zero)
+    erase(sorted(zero))
     for mark in find(graph, ops.reached):
         substitute(mark, operands(mark)[0])
     return remove_dead_code(graph)
@@ -70,25 +69,25 @@ def _cut_at_outputs(graph: Graph, setting: Setting) -> None:
 
 def _zero_nodes(graph: Graph, tangents: frozenset[int]) -> set[Node]:
     aliases = Aliases(graph)
-    backward = [node for node in graph.nodes if phase_of(node) is Phase.BACKWARD]
+    backward = nodes_in(graph, Phase.BACKWARD)
     live_memory: set[Node] = set()
     while True:
         live: set[Node] = set()
         zero: set[Node] = set()
         for node in backward:
-            sources = node.all_input_nodes
+            sources = sources_of(node)
             if node.target is ops.tangent:
                 (live if node.args[0] in tangents else zero).add(node)
             elif node.target is ops.reached:
                 (zero if tangents.isdisjoint(operands(node)[1]) else live).add(node)
-            elif aliases.root(node) in live_memory or any(source in live for source in sources):
+            elif not live.isdisjoint(sources) or (live_memory and aliases.root(node) in live_memory):
                 live.add(node)
-            elif any(source in zero for source in sources):
+            elif not zero.isdisjoint(sources):
                 zero.add(node)
         # Memory that a live node writes is live, and so is memory that exists without any tangent.
         written = {
             aliases.root(target)
-            for node in backward
+            for node in writers(graph)
             for target in written_by(node)
             if node in live or (node in zero and target not in zero)
         }

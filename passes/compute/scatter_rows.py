@@ -21,7 +21,6 @@ aten = torch.ops.aten
 @declare(needs=Property.BUCKETED, optional=True)
 def scatter_rows(graph: Graph, setting: Setting) -> Graph:
     aliases = Aliases(graph)
-    position = {node: index for index, node in enumerate(graph.nodes)}
     for pack in find(graph, ops.pack):
         total, buffer, name = operands(pack)
         terms = list(total.args) if _is_sum(total) else [total]
@@ -31,9 +30,8 @@ def scatter_rows(graph: Graph, setting: Setting) -> Graph:
         dense = next((term for term in terms if term not in lookups), None)
         if dense is not None and phase_of(dense) is not Phase.BACKWARD:
             continue
-        if dense is not None and position[dense] < position[buffer]:
+        if dense is not None and dense < buffer:
             dense.prepend(buffer)
-            position[buffer] = position[dense] - 1
         (Cursor.before(pack) if dense is None else Cursor.after(dense)).add(ops.pack, dense, buffer, name)
         for lookup in lookups:
             _add_rows(Cursor.before(pack), lookup, buffer, name)

@@ -23,7 +23,7 @@ KEEP_VALUES_IF_SHAPE_STAYS = (*RESHAPES, aten.expand.default)
 def simplify(graph: Graph, setting: Setting) -> Graph:
     aliases = Aliases(graph)
     outputs = {aliases.root(output) for end in find(graph, ops.results) for output in end.all_input_nodes}
-    seen: dict[str, Node] = {}
+    seen: dict[tuple[int, str], Node] = {}
     for node in list(graph.nodes):
         if not is_pure(node) or not aliases.is_stable(node):
             continue
@@ -34,7 +34,7 @@ def simplify(graph: Graph, setting: Setting) -> Graph:
             same = operands(node)[0]
         # Backward repeats forward on purpose under checkpointing, and callers may change outputs in place.
         if same is None and phase_of(node) is Phase.FORWARD and aliases.root(node) not in outputs:
-            same = seen.setdefault(f"{node.target}{node.args}{node.kwargs}", node)
+            same = seen.setdefault((id(node.target), f"{node.args}{node.kwargs}"), node)
         if same is not None and same is not node:
             substitute(node, same)
     return remove_dead_code(graph)

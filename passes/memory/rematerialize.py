@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 
 from zfx.ir import ops
 from zfx.ir.effects import Aliases, is_pure, is_view, remove_dead_code
-from zfx.ir.graph import Cursor, find, info, phase_of
+from zfx.ir.graph import Cursor, find, info, nodes_in, phase_of, read_by_backward, sources_of
 from zfx.ir.pass_spec import Property, declare
 from zfx.ir.setting import Setting
 from zfx.ir.values import Phase
@@ -30,41 +30,41 @@ def is_free(node: Node, aliases: Aliases) -> bool:
 
 def weight_derived(graph: Graph, aliases: Aliases) -> set[Node]:
     """Forward values that follow from weights and buffers alone."""
-    derived: set[Node] = set()
-    for node in graph.nodes:
-        sources = node.all_input_nodes
-        if phase_of(node) is Phase.FORWARD and (
-            node.target is ops.parameter
-            or (
-                any(source in derived for source in sources)
-                and all(source in derived or source.name.startswith("held") for source in sources)
+    derived = set(find(graph, ops.parameter, phase=Phase.FORWARD))
+    pending = list(derived)
+    while pending:
+        for node in pending.pop().users:
+            if (
+                node not in derived
+                and phase_of(node) is Phase.FORWARD
+                and all(source in derived or source.name.startswith("held") for source in sources_of(node))
                 and is_pure(node)
                 and aliases.is_stable(node)
-            )
-        ):
-            derived.add(node)
+            ):
+                derived.add(node)
+                pending.append(node)
     return derived
 
 
 def repeat_in_backward(graph: Graph, repeats: Callable[[Node], bool]) -> Graph:
     """Copies the chosen forward nodes to just before their first use in backward, and updates what is saved."""
     copies: dict[Node, Node] = {}
-    position = {node: index for index, node in enumerate(graph.nodes)}
+    forward = set(nodes_in(graph, Phase.FORWARD))
     aliases = Aliases(graph)
-    read_anyway = {aliases.root(node) for node in _read_by_backward(graph)}
+    read_anyway = {aliases.root(node) for node in read_by_backward(graph)}
 
     def is_missing(node: Node) -> bool:
         chosen = node.args[0] if node.target is operator.getitem else node
-        return phase_of(node) is Phase.FORWARD and node not in copies and isinstance(chosen, Node) and repeats(chosen)
+        return node in forward and node not in copies and isinstance(chosen, Node) and repeats(chosen)
 
-    for user in [node for node in graph.nodes if phase_of(node) is Phase.BACKWARD]:
+    for user in [node for node in nodes_in(graph, Phase.BACKWARD) if not forward.isdisjoint(sources_of(node))]:
         missing: set[Node] = set()
         frontier = [user]
         while frontier:
-            sources = [source for source in frontier.pop().all_input_nodes if source not in missing]
-            frontier += filter(is_missing, sources)
-            missing.update(filter(is_missing, sources))
-        for node in sorted(missing, key=position.__getitem__):
+            found = [source for source in sources_of(frontier.pop()) if source not in missing and is_missing(source)]
+            frontier += found
+            missing.update(found)
+        for node in sorted(missing):
             copies[node] = Cursor.before(user).copy(node, lambda source: copies.get(source, source))
         for source in user.all_input_nodes:
             if source in copies:
@@ -74,14 +74,9 @@ def repeat_in_backward(graph: Graph, repeats: Callable[[Node], bool]) -> Graph:
     end.update_arg(1, [])
     remove_dead_code(graph)
     # The caller is free to change a buffer that autograd wouldn't have saved.
-    for node in _read_by_backward(graph):
+    for node in sorted(read_by_backward(graph)):
         if aliases.root(node).name.startswith("held") and aliases.root(node) not in read_anyway:
             kept = Cursor.before(end, "").add(torch.ops.aten.clone.default, node, result=info(node).result)
             node.replace_all_uses_with(kept, lambda user: phase_of(user) is Phase.BACKWARD)
-    end.update_arg(1, _read_by_backward(graph))
+    end.update_arg(1, sorted(read_by_backward(graph)))
     return graph
-
-
-def _read_by_backward(graph: Graph) -> list[Node]:
-    forward = (node for node in graph.nodes if phase_of(node) is Phase.FORWARD)
-    return [node for node in forward if any(phase_of(user) is Phase.BACKWARD for user in node.users)]

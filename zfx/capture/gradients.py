@@ -18,7 +18,7 @@ from zfx.capture.reach import Marks, Reach, edge_of
 from zfx.capture.recorder import Recorder
 from zfx.capture.untraceable import Untraceable
 from zfx.ir import ops
-from zfx.ir.effects import Aliases, written_by
+from zfx.ir.effects import Aliases, writers, written_by
 from zfx.ir.graph import Cursor, find, info, operands
 from zfx.ir.skeleton import add_gradient
 from zfx.ir.values import Phase
@@ -188,7 +188,7 @@ def _backward(
             recorder.add(ops.input_gradient, (recorder.node_of(tensor.grad), position), {}, None)
     aliases = Aliases(recorder.graph)
     order = {node: position for position, node in enumerate(recorder.graph.nodes)}
-    last_write = {aliases.root(target): node for node in order for target in written_by(node)}
+    last_write = {aliases.root(target): node for node in writers(recorder.graph) for target in written_by(node)}
     start = find(recorder.graph, ops.tangent)[0]
     for name, node in gradients.items():
         node = behind_copy(node)

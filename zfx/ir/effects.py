@@ -1,16 +1,16 @@
 """Which values share memory, and which nodes read or change it. Traces keep in-place ops, so passes ask here."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
 
 from zfx import torch_private
 from zfx.ir import ops
-from zfx.ir.graph import operands, value_of
+from zfx.ir.graph import find, operands, sources_of, value_of
 from zfx.ir.op_table import SPECS, Kind, ops_where
 from zfx.ir.values import Span
 
@@ -29,6 +29,7 @@ class Schema:
     aliased: tuple[tuple[int, str], ...]
     is_random: bool
     is_pure: bool
+    is_foreign: bool
 
 
 _SCHEMAS: dict[int, tuple[Any, Schema | None]] = {}
@@ -36,9 +37,9 @@ _SCHEMAS: dict[int, tuple[Any, Schema | None]] = {}
 
 def schema_of(op: Any) -> Schema | None:
     """None for what isn't a dispatcher op."""
-    if type(op) is str:
-        return None
     if (known := _SCHEMAS.get(id(op))) is None:  # An op's own hash runs in Python.
+        if type(op) is str:
+            return None
         known = _SCHEMAS[id(op)] = op, _describe(op)
     return known[1]
 
@@ -57,13 +58,14 @@ def _describe(op: Any) -> Schema | None:
         written = tuple((i, arg.name) for i, arg in arguments if arg.name.startswith("running_"))
     is_random = torch.Tag.nondeterministic_seeded in op.tags
     is_pure = bool(schema.returns) and not written and schema.name.startswith(("aten::", "zfx::"))
-    return Schema(bool(aliased) and not written, written, aliased, is_random, is_pure)
+    is_foreign = op.namespace not in ("aten", "prims", "zfx")
+    return Schema(bool(aliased) and not written, written, aliased, is_random, is_pure, is_foreign)
 
 
 def draws_random_numbers(op: Any, args: tuple, kwargs: dict[str, Any]) -> bool:
     """Whether an op may do so. Nothing obliges one from outside ATen to carry the tag."""
     schema = schema_of(op)
-    if schema and op.namespace not in ("aten", "prims", "zfx"):
+    if schema and schema.is_foreign:
         return True
     if not schema or not schema.is_random:
         return False
@@ -103,57 +105,60 @@ def is_pure(node: Node) -> bool:
     if node.target is operator.getitem:
         return True
     schema = schema_of(node.target)
-    return bool(schema and schema.is_pure) and not draws_random_numbers(node.target, node.args, node.kwargs)
+    if schema is None or not schema.is_pure:
+        return False
+    return not (schema.is_random and draws_random_numbers(node.target, node.args, node.kwargs))
 
 
 def written_by(node: Node) -> list[Node]:
     """The tensors that a compute node changes in place."""
-    schema = schema_of(_call(node)[0])
+    schema = schema_of(node.args[1] if node.target is ops.replay else node.target)
     return _arguments(node, schema.written) if schema and schema.written else []
 
 
 def base_of(node: Node) -> Node | None:
     """The input whose memory the node's result shares."""
-    if (spec := SPECS.get(node.target)) and spec.gives is not None:
-        return operands(node)[spec.gives]
-    source, index = operands(node) if node.target is operator.getitem else (node, 0)
-    schema = schema_of(_call(source)[0])
-    bases = _arguments(source, schema.aliased) if schema and schema.aliased else []
+    source, index, schema = node, 0, schema_of(node.target)
+    if schema is None:
+        if (spec := SPECS.get(node.target)) and spec.gives is not None:
+            return operands(node)[spec.gives]
+        source, index = operands(node) if node.target is operator.getitem else (node, 0)
+        schema = schema_of(_call(source)[0])
+    bases = _arguments(source, schema.aliased) if schema and schema.aliased else None
     return bases[min(index, len(bases) - 1)] if bases else None
 
 
+def writers(graph: Graph) -> list[Node]:
+    """The compute nodes that may change a tensor in place, in the graph's order."""
+    in_place = (op for op in torch_private.called_targets(graph) if (schema := schema_of(op)) and schema.written)
+    return find(graph, ops.replay, *in_place)
+
+
+class _Roots(dict[Node, Node]):
+    def __missing__(self, node: Node) -> Node:
+        views = [node]
+        while (base := base_of(views[-1])) is not None and base not in self:
+            views.append(base)
+        root = views[-1] if base is None else self[base]
+        for view in views:
+            self[view] = root
+        return root
+
+
 class Aliases:
-    """Maps each node to its root: the node that made its memory."""
+    """Maps each node to its root: the node that made its memory. It follows a node when it is first asked about it."""
 
     def __init__(self, graph: Graph) -> None:
-        self.roots: dict[Node, Node] = {}
-        self.changed: set[Node] = set()
-        roots = self.roots
-        for node in graph.nodes:
-            schema = schema_of(node.target)
-            if schema and not schema.written:  # Most nodes, and each pass asks anew.
-                bases = schema.aliased and _arguments(node, schema.aliased)
-                roots[node] = roots[bases[0]] if bases else node
-                continue
-            base = base_of(node)
-            roots[node] = node if base is None else roots[base]
-            if schema or node.target is ops.replay:
-                self.changed.update(roots[target] for target in written_by(node))
-
-    def root(self, node: Node) -> Node:
-        """Also knows nodes that were added since."""
-        if node not in self.roots:
-            base = base_of(node)
-            self.roots[node] = node if base is None else self.root(base)
-        return self.roots[node]
+        self.roots: dict[Node, Node] = _Roots()
+        self.root: Callable[[Node], Node] = self.roots.__getitem__
+        self.changed = {self.root(target) for node in writers(graph) for target in written_by(node)}
 
     def is_stable(self, node: Node) -> bool:
         """Whether neither the node's result nor its inputs are ever changed in place."""
         return not self.changed or all(self.root(item) not in self.changed for item in (node, *node.all_input_nodes))
 
 
-@dataclass(frozen=True)
-class Access:
+class Access(NamedTuple):
     """A node's use of a flat buffer."""
 
     root: Node
@@ -165,20 +170,23 @@ class Access:
 
 def operands_at(node: Node, places: tuple[int, ...]) -> list[Node]:
     found: list[Node] = []
-    torch.fx.map_arg([node.args[place] for place in places], found.append)
+    if places:
+        torch.fx.map_arg([node.args[place] for place in places], found.append)
     return found
 
 
-def buffer_accesses(node: Node, aliases: Aliases) -> Iterator[Access]:
+def buffer_accesses(node: Node, aliases: Aliases) -> list[Access]:
     """What a node reads and writes of flat buffers, through views too."""
-    spec = SPECS.get(node.target)
-    if spec and spec.kind is Kind.NAME:
-        return
-    written = operands_at(node, spec.writes + spec.changes) if spec else []
-    for source in node.all_input_nodes:
-        root = aliases.root(source)
-        if root.target in (ops.state, ops.allocate):
-            yield Access(root, None if is_view(source) else value_of(source).span, source in written)
+    accesses = []
+    for source in sources_of(node):
+        root = aliases.roots[source]
+        if root.target is ops.state or root.target is ops.allocate:
+            spec = None if schema_of(node.target) else SPECS.get(node.target)
+            if spec and spec.kind is Kind.NAME:
+                break
+            writes = spec is not None and source in operands_at(node, spec.writes + spec.changes)
+            accesses.append(Access(root, None if is_view(source) else value_of(source).span, writes))
+    return accesses
 
 
 def remove_dead_code(graph: Graph) -> Graph:
@@ -196,5 +204,5 @@ def remove_dead_code(graph: Graph) -> Graph:
                 graph.erase_node(node)
                 continue
         if aliases.changed:
-            needed_memory.update(aliases.root(source) for source in node.all_input_nodes)
+            needed_memory.update(map(aliases.root, sources_of(node)))
     return graph

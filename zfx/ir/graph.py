@@ -1,5 +1,7 @@
 """Reading and editing step graphs."""
 
+import bisect
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
@@ -15,6 +17,9 @@ from zfx.ir.mesh import SHARD, Axes
 from zfx.ir.values import Info, Phase, Result, Value
 
 SIZE_NAMESPACE = {"math": math, "torch": torch}
+PHASES = list(Phase)
+sources_of = torch_private.input_nodes
+"""A node's `all_input_nodes`, for loops over a whole graph. It is no copy, so don't edit the node while you read it."""
 
 
 def info(node: Node) -> Info:
@@ -52,7 +57,22 @@ def tensors_in(result: Result) -> list[Value]:
 
 
 def find(graph: Graph, *targets: Callable[..., Any], phase: Phase | None = None) -> list[Node]:
-    return [node for node in graph.nodes if node.target in targets and phase in (None, phase_of(node))]
+    """In the graph's order. It costs only as much as there is to find."""
+    calls = (graph.find_nodes(op="call_function", target=target, sort=False) for target in set(targets))
+    return sorted(node for nodes in calls for node in nodes if phase is None or phase_of(node) is phase)
+
+
+def nodes_in(graph: Graph, phase: Phase) -> list[Node]:
+    """Of a graph whose phases are in order, as the verifier demands."""
+    nodes, place = list(graph.nodes), PHASES.index(phase)
+    start, stop = (bisect.bisect(nodes, p, key=lambda node: PHASES.index(phase_of(node))) for p in (place - 1, place))
+    return nodes[start:stop]
+
+
+def read_by_backward(graph: Graph) -> list[Node]:
+    """The nodes of forward that backward reads, in the order in which it first does."""
+    sources = itertools.chain.from_iterable(map(sources_of, nodes_in(graph, Phase.BACKWARD)))
+    return list(dict.fromkeys(filter(set(nodes_in(graph, Phase.FORWARD)).__contains__, sources)))
 
 
 def find_on_buckets(graph: Graph, *targets: Callable[..., Any], phase: Phase | None = None) -> list[Node]:

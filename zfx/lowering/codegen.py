@@ -21,7 +21,7 @@ from zfx.ir.graph import (
     is_tensor_flight,
     op_name,
     operands,
-    phase_of,
+    read_by_backward,
     value_of,
 )
 from zfx.ir.op_table import SPECS, Kind
@@ -66,15 +66,7 @@ class Code:
 def saved_values(graph: Graph) -> list[Node]:
     """What forward hands to backward: all that `results` lists, and whatever else a pass made backward read."""
     (results,) = find(graph, ops.results)
-    listed = operands(results)[1]
-    crossing = (
-        source
-        for node in graph.nodes
-        if phase_of(node) is Phase.BACKWARD
-        for source in node.all_input_nodes
-        if phase_of(source) is Phase.FORWARD
-    )
-    return list(dict.fromkeys([*listed, *crossing]))
+    return list(dict.fromkeys([*operands(results)[1], *read_by_backward(graph)]))
 
 
 Watcher = Callable[..., None]
