@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 from zfx.errors import OptionError
 from zfx.ir import ops
 from zfx.ir.effects import schema_of
-from zfx.ir.graph import info, is_tensor_flight, phase_of, value_of
+from zfx.ir.graph import PHASES, info, is_tensor_flight, phase_of, sources_of, value_of
 from zfx.ir.op_table import SPECS, Kind, OpSpec
 from zfx.ir.pass_spec import BUILT_IN, PassSpec, Property, properties
 from zfx.ir.setting import Setting
@@ -21,10 +21,9 @@ from zfx.ir.verify.infer import infer_types
 from zfx.ir.verify.memory import Memory
 from zfx.ir.verify.rules import Rule, VerificationError
 from zfx.ir.verify.signatures import Signatures
+from zfx.ir.verify.snapshot import Snapshot
 
 __all__ = ["Rule", "Summary", "VerificationError", "infer_types", "verify"]
-
-PHASES = list(Phase)
 
 
 class Summary(NamedTuple):
@@ -33,6 +32,7 @@ class Summary(NamedTuple):
     gathers: list[tuple[Phase, int]]
     reductions: list[tuple[Phase, int]]
     gradients: frozenset[str]
+    checked: Snapshot
 
 
 def verify(
@@ -43,10 +43,13 @@ def verify(
     last = specs[-1] if specs else PassSpec("trace")
     if missing := last.needs & ~properties(specs[:-1]):
         raise OptionError(f"The pass {last.name} needs a graph that is {missing.name}: run it after a later pass.")
+    seen = Snapshot(graph, setting, properties(specs))
+    if earlier is not None and seen.repeats(earlier.checked):
+        return earlier
     try:
-        walk = _Walk(setting, properties(specs))
-        walk.run(graph)
-        summary = Summary(_order(walk.gathers), _order(walk.reductions), frozenset(walk.flow.gradients))
+        walk = _Walk(setting, seen.given)
+        walk.run(seen)
+        summary = Summary(_order(walk.gathers), _order(walk.reductions), frozenset(walk.flow.gradients), seen)
         if earlier is not None:
             walk.compare(earlier, summary, last)
     except VerificationError as error:
@@ -79,32 +82,28 @@ class _Walk:
         self.reductions: list[Node] = []
         self.results: Node | None = None
 
-    def run(self, graph: Graph) -> None:
+    def run(self, seen: Snapshot) -> None:
         """Most nodes are ATen ops that touch no buffer, so their path is kept short."""
-        blocks, phase = self.memory.blocks, Phase.FORWARD
+        has_no_buffer, phase = self.memory.blocks.keys().isdisjoint, Phase.FORWARD
         defined: set[Node] = set()
         known: dict[int, _Op | None] = {}
         node = None
-        for node in graph.nodes:
-            about = node.meta.get("zfx")
+        for node, about, key in zip(seen.nodes, seen.infos, map(id, seen.targets), strict=True):
             if about is None:
                 raise _malformed(node, "has no type: add it with zfx.ir.graph.Cursor.add(..., result=...)")
             if about.phase is not phase:
                 phase = self._enter(node, phase, defined)
-            reads_buffer = False
-            for source in node.all_input_nodes:
-                if source not in defined:
-                    raise _malformed(node, f"uses {source}, which isn't defined before it or doesn't reach {phase}")
-                if source in blocks:
-                    reads_buffer = True
+            sources = sources_of(node)
+            if not defined.issuperset(sources):
+                source = next(source for source in sources if source not in defined)
+                raise _malformed(node, f"uses {source}, which isn't defined before it or doesn't reach {phase}")
             defined.add(node)
-            key = id(node.target)
             if key not in known:
                 known[key] = self._look_up(node)
             op = known[key]
             if op is not None:
                 self._check(node, op, phase)
-            if reads_buffer and (op is None or op.is_compute):
+            if (op is None or op.is_compute) and not has_no_buffer(sources):
                 self.memory.compute(node)
         if node is None or node.op != "output" or self.results is None:
             raise VerificationError(Rule.WELL_FORMED, "results or output", "is missing")

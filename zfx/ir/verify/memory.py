@@ -6,7 +6,7 @@ from torch.fx import Node
 
 from zfx.ir import ops
 from zfx.ir.effects import base_of, operands_at, written_by
-from zfx.ir.graph import bucket_of, operands, phase_of, value_of
+from zfx.ir.graph import bucket_of, operands, phase_of, sources_of, value_of
 from zfx.ir.op_table import SPECS
 from zfx.ir.setting import Setting
 from zfx.ir.values import Form, Phase, Span
@@ -102,7 +102,7 @@ class Memory:
 
     def compute(self, node: Node) -> None:
         """Checks any other node that has a buffer, or a view of one, among its inputs."""
-        for source in node.all_input_nodes:
+        for source in sources_of(node):
             if source in self.blocks:
                 block = self._read(node, source)
                 if getattr(source.meta["zfx"].result, "bucket", None) is not None:
