@@ -98,6 +98,9 @@ class TraceCache:
             if len(self._verdicts) > VERDICTS_KEPT:
                 del self._verdicts[next(iter(self._verdicts))]
             return opaque
+        # Callers go on to differentiate the same outputs, so the new trace needs no rewrite for a wrong guess.
+        alike = (cached.trace for cached in self.cached if cached.trace.differentiable == trace.differentiable)
+        trace.likely_tangents = next(alike, trace).likely_tangents
         self.cached = [Cached(trace, key), *self.cached[: TRACES_KEPT - 1]]
         return trace, dict(trace.examples)
 

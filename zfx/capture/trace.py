@@ -47,6 +47,8 @@ class Trace:
     guards: Guards
     parameters: list[str]
     flow: Flow
+    likely_tangents: frozenset[int]
+    """The outputs that its next backward is expected to bring gradients for."""
     is_pinned: bool
     """Whether the code asked for the exact size of every dimension that was to vary."""
     copies: int = 0
@@ -59,10 +61,6 @@ class Trace:
     @property
     def differentiable(self) -> list[int]:
         return self.flow.differentiable
-
-    @property
-    def likely_tangents(self) -> frozenset[int]:
-        return self.flow.likely_tangents
 
     @property
     def symbols(self) -> dict[str, list[Dimension]]:
@@ -259,6 +257,7 @@ class _Tracer(Tracer):
             self.guards,
             list(dict.fromkeys(str(node.args[0]) for node in find(recorder.graph, ops.parameter))),
             flow,
+            flow.likely_tangents,
             bool(sizes) and not any(torch_private.symbolic_code(size)[1] for size in sizes),
             self.blocks.copies,
         )

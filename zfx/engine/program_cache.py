@@ -103,6 +103,8 @@ class Compiled:
             if setting.probe is not None:
                 return self._variants[_choices(setting)]
             self.latest = self._variants[_choices(setting)]
+            if setting.tangents and not setting.settled:
+                self.trace.likely_tangents = setting.tangents
         return self.latest
 
 
