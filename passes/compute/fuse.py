@@ -4,7 +4,10 @@ zfx keeps the schedule: collectives, buffers and matmuls stay outside, so Induct
 collective nor keep a discarded weight. Small segments also repeat from block to block, and so compile once.
 """
 
+import itertools
 import operator
+from collections import defaultdict
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -13,11 +16,11 @@ from torch.fx import Graph, Node
 from zfx import torch_private
 from zfx.ir import ops
 from zfx.ir.effects import Aliases, is_pointwise, is_pure, is_view, remove_dead_code
-from zfx.ir.graph import Cursor, add_item, add_node, find, info, operands, phase_of
+from zfx.ir.graph import Cursor, add_item, add_node, erase, info, phase_of, sources_of, tensors_in
 from zfx.ir.pass_spec import declare
 from zfx.ir.segment import Segment
 from zfx.ir.setting import Setting
-from zfx.ir.values import Info, Phase
+from zfx.ir.values import Info
 
 FUSABLE = {
     *("_to_copy", "clone", "cat", "constant_pad_nd", "slice_backward", "select_backward", "where", "masked_fill"),
@@ -27,6 +30,8 @@ FUSABLE = {
     *("mish_backward", "elu_backward", "leaky_relu_backward", "softplus_backward", "hardtanh_backward"),
     *("hardswish", "hardswish_backward", "hardsigmoid_backward"),
 }
+NEGLIGIBLE = 0.02
+"""The least segments stay unfused while together they write less than this share of what all of them write."""
 # These neither read pending compute nor free what it reads, so it may sink past them.
 HARMLESS = (
     ops.state,
@@ -57,21 +62,50 @@ def _is_float(node: Node) -> bool:
 def fuse(graph: Graph, setting: Setting) -> Graph:
     aliases = Aliases(graph)
     _join_producers(graph, aliases)
-    pending: dict[Node, None] = {}
+    equal: dict[Hashable, list[_Group]] = defaultdict(list)
+    for members in _runs(graph, aliases):
+        if sum(map(is_fusable, members)) > 1 and (group := _Group(members)).outputs:
+            equal[group.structure()].append(group)
+    for groups in _worth_building(list(equal.values())):
+        segment = groups[0].segment()
+        for group in groups:
+            group.replace_by(segment)
+    return remove_dead_code(graph)
+
+
+def _runs(graph: Graph, aliases: Aliases) -> list[dict[Node, None]]:
+    """Sinks fusable nodes towards their readers, until they stand together."""
+    runs: list[dict[Node, None]] = [{}]
     packs: list[Node] = []
+
+    def flush(successor: Node) -> None:
+        for node in (*runs[-1], *packs):
+            successor.prepend(node)
+        runs.extend([{}] if runs[-1] else [])
+        packs.clear()
+
     for node in list(graph.nodes):
-        reads_pending = any(source in pending for source in node.all_input_nodes)
+        reads_pending = not runs[-1].keys().isdisjoint(sources_of(node))
         movable = node.op == "call_function" and is_pure(node) and aliases.is_stable(node)
-        if pending and phase_of(node) is not phase_of(next(iter(pending))):
-            _flush(pending, packs, node)
+        if runs[-1] and phase_of(node) is not phase_of(next(iter(runs[-1]))):
+            flush(node)
         if movable and (is_fusable(node) or (reads_pending and (is_view(node) or node.target is operator.getitem))):
-            pending[node] = None
+            runs[-1][node] = None
         elif reads_pending and node.target is ops.pack:
             packs.append(node)
         elif reads_pending or not (movable or node.target in HARMLESS):
-            _flush(pending, packs, node)
-    _share_equal_segments(graph)
-    return remove_dead_code(graph)
+            flush(node)
+    return runs
+
+
+def _worth_building(kinds: list[list["_Group"]]) -> list[list["_Group"]]:
+    """Each kind costs seconds to build, however little it does in a step."""
+    traffic = [len(groups) * groups[0].traffic() for groups in kinds]
+    allowed = NEGLIGIBLE * sum(traffic)
+    least_first = sorted(range(len(kinds)), key=traffic.__getitem__)
+    totals = itertools.accumulate(traffic[index] for index in least_first)
+    left_out = {index for index, total in zip(least_first, totals, strict=True) if total < allowed}
+    return [groups for index, groups in enumerate(kinds) if index not in left_out]
 
 
 def _join_producers(graph: Graph, aliases: Aliases) -> None:
@@ -97,52 +131,49 @@ def _can_replace(node: Node, source: Node) -> bool:
     return are_pointwise and are_alike and len(source.users) == 1
 
 
-def _share_equal_segments(graph: Graph) -> None:
-    """A copy for each block would hold as many nodes as the rest of the graph."""
-    first: dict[tuple[str, Phase], Any] = {}
-    for node in find(graph, ops.fused):
-        segment = operands(node)[0]
-        node.update_arg(0, first.setdefault((segment.key, phase_of(node)), segment))
+class _Group:
+    """Nodes that stand together, and can be one segment."""
 
+    def __init__(self, members: dict[Node, None]) -> None:
+        self.members = members
+        self.outputs: list[Node] = []
+        self.outside: set[Node] = set()
+        """A view that is used outside is also made outside, so that a segment gives only new tensors."""
+        for node in reversed(members):
+            if any(user not in members or user in self.outside for user in node.users):
+                self.outside.add(node) if is_view(node) else self.outputs.insert(0, node)
 
-def _flush(pending: dict[Node, None], packs: list[Node], successor: Node) -> None:
-    """Sinks the pending nodes to before `successor`, as one segment if there is anything to fuse."""
-    for node in (*pending, *packs):
-        successor.prepend(node)
-    if sum(map(is_fusable, pending)) > 1:
-        _replace_by_segment(pending)
-    pending.clear()
-    packs.clear()
+    def _sources(self) -> list[Node]:
+        return list(dict.fromkeys(s for node in self.members for s in sources_of(node) if s not in self.members))
 
+    def structure(self) -> Hashable:
+        """Equal for groups that do the same, as those of equal blocks do."""
+        names = {node: f"%{place}" for place, node in enumerate((*self._sources(), *self.members))}
+        types = [[(v.symbolic_shape or v.shape, v.dtype) for v in tensors_in(info(node).result)] for node in names]
+        code = [(id(n.target), torch.fx.map_arg((n.args, n.kwargs), names.__getitem__)) for n in self.members]
+        return repr((phase_of(self.outputs[0]), types, code, [names[node] for node in self.outputs]))
 
-def _replace_by_segment(members: dict[Node, None]) -> None:
-    # A view that is used outside is also made outside, so that a segment gives only new tensors.
-    outside: set[Node] = set()
-    outputs: list[Node] = []
-    for node in reversed(members):
-        if any(user not in members or user in outside for user in node.users):
-            outside.add(node) if is_view(node) else outputs.insert(0, node)
-    if not outputs:
-        return
+    def traffic(self) -> int:
+        """The bytes that its nodes write when they run one by one."""
+        return sum(value.nbytes for node in filter(is_fusable, self.members) for value in tensors_in(info(node).result))
 
-    inner = Graph()
-    sources = list(dict.fromkeys(s for node in members for s in node.all_input_nodes if s not in members))
-    copies = {}
-    for position, source in enumerate(sources):
-        copies[source] = inner.placeholder(f"input_{position}")
-        copies[source].meta["zfx"] = info(source)
-    for node in members:
-        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), copies.__getitem__)
-        target: Any = node.target
-        copies[node] = add_node(inner, target, args, kwargs, info(node))
-    inner.output(tuple(copies[node] for node in outputs)).meta["zfx"] = Info(phase_of(outputs[0]))
+    def segment(self) -> Segment:
+        inner, copies = Graph(), {}
+        for position, source in enumerate(self._sources()):
+            copies[source] = inner.placeholder(f"input_{position}")
+            copies[source].meta["zfx"] = info(source)
+        for node in self.members:
+            args, kwargs = torch.fx.map_arg((node.args, node.kwargs), copies.__getitem__)
+            target: Any = node.target
+            copies[node] = add_node(inner, target, args, kwargs, info(node))
+        inner.output(tuple(copies[node] for node in self.outputs)).meta["zfx"] = Info(phase_of(self.outputs[0]))
+        return Segment(remove_dead_code(inner))
 
-    cursor = Cursor.before(next(iter(members)), info(outputs[-1]).module)
-    results = tuple(info(node).result for node in outputs)
-    segment = cursor.add(ops.fused, Segment(remove_dead_code(inner)), *sources, result=results)
-    for position, node in enumerate(outputs):
-        cursor.module = info(node).module
-        node.replace_all_uses_with(add_item(cursor, segment, position))
-    for node in reversed(members):
-        if node not in outside:
-            node.graph.erase_node(node)
+    def replace_by(self, segment: Segment) -> None:
+        cursor = Cursor.before(next(iter(self.members)), info(self.outputs[-1]).module)
+        results = tuple(info(node).result for node in self.outputs)
+        fused = cursor.add(ops.fused, segment, *self._sources(), result=results)
+        for position, node in enumerate(self.outputs):
+            cursor.module = info(node).module
+            node.replace_all_uses_with(add_item(cursor, fused, position))
+        erase(node for node in self.members if node not in self.outside)

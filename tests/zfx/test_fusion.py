@@ -217,3 +217,14 @@ def test_large_activations_are_written_into_huge_pages(monkeypatch):
     ) as empty:
         check_parity(make_model, lambda g, step, rank: architectures.text(g, length=5 + step), architectures.loss)
     assert empty.called
+
+
+class WithSmallChange(Gated):
+    def forward(self, x):
+        return super().forward(x + self.blocks[0](x[0].exp() + 1))
+
+
+def test_a_segment_that_does_next_to_nothing_stays_unfused():
+    code = zfx.plan(WithSmallChange(), (torch.randn(64, 8),), world_size=2, fuse=True).graphs["fuse"].code
+    assert "aten.sin" not in code
+    assert "aten.exp" in code
