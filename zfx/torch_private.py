@@ -559,10 +559,19 @@ def shape_guard(mode: Any, symbols: Sequence[Any]) -> Callable[[Sequence[Any]], 
 
 def inductor(module: torch.fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
     """torch.compile's default backend."""
+    from torch._inductor import config
     from torch._inductor.compile_fx import compile_fx
 
-    kernel: Any = compile_fx(module, examples)
+    # Inductor takes seconds to try out whether torch's library has code for AVX, which the library can simply tell.
+    is_known = config.cpp.vec_isa_ok is None and _has_widest_vectors()
+    with config.patch({"cpp.vec_isa_ok": True} if is_known else {}):
+        kernel: Any = compile_fx(module, examples)
     return kernel
+
+
+def _has_widest_vectors() -> bool:
+    """Whether torch's own kernels use the widest vectors of this x86 processor."""
+    return torch.backends.cpu.get_cpu_capability() == ("AVX512" if torch.cpu._is_avx512_supported() else "AVX2")
 
 
 def wrap_generated_code(kernel: Callable[..., Any], wrap: Callable[[Any], Any]) -> None:
