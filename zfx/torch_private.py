@@ -551,9 +551,12 @@ def example_of(number: Any) -> Any:
 
 def shape_guard(mode: Any, symbols: Sequence[Any]) -> Callable[[Sequence[Any]], bool]:
     """Whether what the trace assumed of its symbols holds for other values."""
+    from torch._dynamo.source import LocalSource
     from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 
-    code = compile(mode.shape_env.produce_guards_expression(symbols) or "True", "<shape guard>", "eval")
+    guards = mode.shape_env.produce_guards(symbols, [LocalSource(f"t{i}") for i in range(len(symbols))])
+    # torch's own expression joins them without brackets, so that an `or` in one guard overrules those before it.
+    code = compile(" and ".join(f"({guard})" for guard in guards) or "True", "<shape guard>", "eval")
     return lambda values: eval(code, SYMPY_INTERP, {"L": {f"t{i}": value for i, value in enumerate(values)}})
 
 

@@ -168,6 +168,22 @@ def test_a_number_that_changes_becomes_a_symbol(name):
         assert traces_made(model) == traces
 
 
+class InChunks(nn.Linear):
+    def forward(self, x):
+        length = x.shape[0]
+        chunks = nn.functional.pad(super().forward(x), (0, 0, 0, -length % 4)).view(-1, 4, 4)
+        total = sum(chunks[i].square().sum() * (i + 1) for i in range(chunks.shape[0]))
+        return total * 2 if (length % 7 == 0) | (length % 13 != 0) else total
+
+
+def test_an_assumption_with_alternatives_leaves_the_others_in_force():
+    model, reference = zfx.compile(seeded(lambda: InChunks(4, 4))), seeded(lambda: InChunks(4, 4))
+    for length in (5, 6, 7, 11, 3):
+        x = torch.randn(length, 4)
+        torch.testing.assert_close(model(x), reference(x))
+    assert traces_made(model) == 4
+
+
 def test_a_symbol_that_changes_before_its_recomputation_is_an_error():
     model = zfx.compile(Applies(NUMBERS["checkpoint"][0]))
     for model.scale in (1.0, 2.0, 3.0):
