@@ -13,6 +13,7 @@ import torch
 from torch.fx.node import map_aggregate
 
 from zfx import torch_private
+from zfx.capture.shape_rules import apply_rule, has_rule
 from zfx.capture.untraceable import Untraceable
 from zfx.ir.effects import schema_of
 from zfx.ir.values import Value
@@ -92,12 +93,15 @@ class Fakes:
         self._outcomes: dict[Hashable, tuple[Any, Any]] = {}
 
     def empty(self, shape: Any, dtype: torch.dtype, device: torch.device, order: Any = None) -> Fake:
+        return self._new(self._dense(shape, dtype, device, order))
+
+    def _dense(self, shape: Any, dtype: torch.dtype, device: torch.device, order: Any = None) -> _Type:
         key = (self._key((shape, order)), dtype, device)
         if key not in self._empty:
             with torch_private.without_dispatch_modes(), self.mode:
                 like = torch.empty_permuted(shape, order or [*range(len(shape))], dtype=dtype, device=device)
             self._empty[key] = self._type_of(like)
-        return self._new(self._empty[key])
+        return self._empty[key]
 
     def like(self, real: torch.Tensor, device: torch.device) -> Fake:
         with torch_private.without_dispatch_modes(), self.mode:
@@ -125,7 +129,7 @@ class Fakes:
             key = (op, torch.get_default_dtype(), self._key((*args, *kwargs.values())), *kwargs)
         outcome = self._outcomes.get(key)
         if outcome is None:
-            outcome = self._infer(op, args, kwargs, written)
+            outcome = self._by_rule(op, args, kwargs) or self._infer(op, args, kwargs, written)
             if key:
                 self._outcomes[key] = outcome
         result, types_after = outcome
@@ -137,6 +141,17 @@ class Fakes:
         if schema.written:
             return bases[0] if type(result) is _Type else tuple(bases)
         return self._build(result, bases[0])
+
+    def _by_rule(self, op: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[_Type, tuple] | None:
+        tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
+        if not has_rule(op) or len({x.device for x in tensors}) != 1 or not all(map(self._is_contiguous, tensors)):
+            return None
+        outcome = apply_rule(op, args, kwargs, tensors)
+        return outcome and (self._dense(*outcome, tensors[0].device), ())
+
+    def _is_contiguous(self, fake: torch.Tensor) -> bool:
+        """Whatever the symbols are, and from the start of its memory."""
+        return self._made[id(fake)][1] is self._dense(fake.shape, fake.dtype, fake.device)
 
     def _infer(self, op: Any, args: tuple, kwargs: dict[str, Any], written: list[Any]) -> tuple[Any, Any]:
         """The types of the result, and of the written operands afterwards. Those may have been resized."""
