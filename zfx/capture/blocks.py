@@ -167,4 +167,6 @@ class Blocks:
 
 
 def _renamed(old: str, new: str, name: str) -> str:
+    if name == old or name.startswith(f"{old}."):  # nearly all, and a search takes ten times as long
+        return new + name.removeprefix(old)
     return name if old not in name else re.sub(rf"(?<![\w.]){re.escape(old)}\b", lambda _: new, name, count=1)

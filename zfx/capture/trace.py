@@ -82,6 +82,10 @@ class Trace:
         sizes = self.signature.match(arguments)
         if isinstance(sizes, Change):
             return sizes
+        # Guards take longest, and a loop over chunks has a trace for each number of them.
+        has_all_symbols = len(sizes) == len(self.examples)
+        if has_all_symbols and not self.assumptions(list(sizes.values())):
+            return self._blame_symbol(sizes, self.assumptions, arguments)
         if (guard := self.guards.before_forward.first_change()) is not None:
             return Change(guard.label, guard.source, 2)
         for name, place in self.signature.places.items():
@@ -91,7 +95,7 @@ class Trace:
         failed = prelude.check(list(self.readings.values()), arguments.tensors, self.held, sizes)
         if isinstance(failed, Change):
             return failed
-        if failed is None and self.assumptions(list(sizes.values())):
+        if failed is None and (has_all_symbols or self.assumptions(list(sizes.values()))):
             return sizes
         return self._blame_symbol(sizes, failed or self.assumptions, arguments)
 
