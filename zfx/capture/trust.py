@@ -53,6 +53,8 @@ _RULES = (
         utils/checkpoint.py utils/hooks.py:BackwardHook utils/hooks.py:RemovableHandle.__init__
         _tensor.py:Tensor.register_hook nn/attention/__init__.py backends/cuda/__init__.py:sdp_kernel""",
     )
+    # Caches mark their tensors for CUDA graphs, which changes no result.
+    | _under(_TORCH, Trust.PURE, "_dynamo/decorators.py:mark_static_address")
     | _under(_TORCH, Trust.LAYER, "nn/ distributions/ optim/ ao/")
     | _under(_SYMPY, Trust.SEALED, "")
     | _under(_STANDARD, Trust.UTILITY, "warnings.py:deprecated _py_warnings.py:deprecated")
