@@ -20,6 +20,7 @@ from zfx.capture.recorder import Recorder
 from zfx.capture.untraceable import Untraceable
 from zfx.ir import ops
 from zfx.ir.effects import Aliases, written_by
+from zfx.ir.graph import sources_of
 
 Edge = tuple[Any, int]
 """An autograd node, and which of its gradients is meant."""
@@ -138,9 +139,10 @@ class Marks:
         """Takes in the nodes that were recorded since. Gives whether one of them changes a buffer."""
         writes_buffer = False
         while (node := self._seen.next) is not self.recorder.end:
-            if node.target is ops.tangent or not self._from_tangents.isdisjoint(node.all_input_nodes):
+            if node.target is ops.tangent or not self._from_tangents.isdisjoint(sources_of(node)):
                 self._from_tangents.add(node)
-            writes_buffer |= any(self._aliases.root(target).op == "placeholder" for target in written_by(node))
+            for target in written_by(node):
+                writes_buffer |= self._aliases.root(target).op == "placeholder"
             self._seen = node
         return writes_buffer
 
