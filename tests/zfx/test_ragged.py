@@ -18,6 +18,7 @@ from tests.training import check_parity, compiled_regions, opaque_regions, rank_
 from tests.zfx.test_fusion import segments_of, uncompiled_segments
 from zfx import progress
 from zfx.capture import cache, ledger
+from zfx.engine import program_cache
 from zfx.errors import ZfxError
 
 SMALL = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
@@ -182,6 +183,29 @@ def test_an_assumption_with_alternatives_leaves_the_others_in_force():
         x = torch.randn(length, 4)
         torch.testing.assert_close(model(x), reference(x))
     assert traces_made(model) == 4
+
+
+def test_a_retrace_is_rewritten_for_the_output_that_the_caller_differentiates(monkeypatch):
+    class LossAndScores(nn.Linear):
+        def forward(self, x):
+            scores = super().forward(x)
+            return scores.sum(), scores
+
+    model, counts = zfx.compile(LossAndScores(4, 4)), []
+    monkeypatch.setattr(program_cache, "rewrite", mock.Mock(wraps=program_cache.rewrite))
+    for rows in (3, 5):
+        model(torch.ones(rows, 4))[1].square().sum().backward()
+        counts.append(program_cache.rewrite.call_count)
+    assert counts == [2, 3]
+
+
+def test_a_cache_that_marks_its_tensors_for_cuda_graphs_stays_in_the_graph():
+    def with_cache(self, y, ids):
+        state = torch.zeros_like(y)
+        torch._dynamo.mark_static_address(state)
+        return state.copy_(y)
+
+    assert not opaque_regions(check_parity(lambda: Applies(with_cache), batch, lambda m, b: m(*b[1:]), steps=2))
 
 
 def test_a_symbol_that_changes_before_its_recomputation_is_an_error():

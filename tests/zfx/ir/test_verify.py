@@ -395,8 +395,9 @@ def collective_of_torchs_own(graph):
 @pytest.mark.parametrize(("spoil", "rule", "words", "last", "options"), BREAKS)
 def test_a_broken_rule_is_named_with_its_pass_and_node(spoil, rule, words, last, options):
     graph, setting, applied = right_graph(last, **options)
-    summary = verify(graph, setting, applied)
     graph = copy_graph(graph)
+    summary = verify(graph, setting, applied)
+    assert verify(graph, setting, [*applied, "idle"], summary) is summary or find(graph, ops.loop, ops.deferred)
     culprit = spoil(graph)
     with pytest.raises(VerificationError) as caught:
         verify(graph, setting, [*applied, "mine"], summary)
