@@ -45,7 +45,10 @@ class Survey:
 
     @cached_property
     def aliases(self) -> Aliases:
-        return Aliases(self.graph)
+        aliases = Aliases(self.graph)
+        for node in self.graph.nodes:  # as they are before loops take their place
+            aliases.root(node)
+        return aliases
 
     @cached_property
     def nodes(self) -> list[Node]:

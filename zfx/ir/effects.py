@@ -152,6 +152,12 @@ class Aliases:
         self.roots: dict[Node, Node] = _Roots()
         self.root: Callable[[Node], Node] = self.roots.__getitem__
         self.changed = {self.root(target) for node in writers(graph) for target in written_by(node)}
+        # What shares changed memory is followed at once, so that it stays known when a pass replaces its root.
+        pending, followed = list(self.changed), set(self.changed)
+        while pending:
+            views = [user for user in pending.pop().users if user not in followed and self.root(user) in self.changed]
+            followed.update(views)
+            pending += views
 
     def is_stable(self, node: Node) -> bool:
         """Whether neither the node's result nor its inputs are ever changed in place."""
