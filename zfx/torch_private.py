@@ -6,10 +6,11 @@ import functools
 import inspect
 import logging
 import math
+import operator
 import sys
 import traceback
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -77,6 +78,18 @@ def set_operands(node: Any, args: tuple, kwargs: dict[str, Any]) -> None:
     node._update_args_kwargs(args, kwargs)
 
 
+# A node's `all_input_nodes`, `args` and `kwargs`, without a call in Python or a copy.
+input_nodes: Callable[[Any], Collection[Any]] = operator.attrgetter("_input_nodes")
+node_args, node_kwargs = operator.attrgetter("_args"), operator.attrgetter("_kwargs")
+
+
+def called_targets(graph: Any) -> list[Any]:
+    """What a graph's nodes call, from the index behind `find_nodes`."""
+    index = graph._find_nodes_lookup_table.table
+    return [target for (op, target), nodes in index.items() if nodes and op == "call_function"]
+
+
+@functools.cache
 def is_composite(op: Any) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
 
@@ -584,18 +597,30 @@ def example_of(number: Any) -> Any:
 
 def shape_guard(mode: Any, symbols: Sequence[Any]) -> Callable[[Sequence[Any]], bool]:
     """Whether what the trace assumed of its symbols holds for other values."""
+    from torch._dynamo.source import LocalSource
     from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 
-    code = compile(mode.shape_env.produce_guards_expression(symbols) or "True", "<shape guard>", "eval")
+    guards = mode.shape_env.produce_guards(symbols, [LocalSource(f"t{i}") for i in range(len(symbols))])
+    # torch's own expression joins them without brackets, so that an `or` in one guard overrules those before it.
+    code = compile(" and ".join(f"({guard})" for guard in guards) or "True", "<shape guard>", "eval")
     return lambda values: eval(code, SYMPY_INTERP, {"L": {f"t{i}": value for i, value in enumerate(values)}})
 
 
 def inductor(module: torch.fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
     """torch.compile's default backend."""
+    from torch._inductor import config
     from torch._inductor.compile_fx import compile_fx
 
-    kernel: Any = compile_fx(module, examples)
+    # Inductor takes seconds to try out whether torch's library has code for AVX, which the library can simply tell.
+    is_known = config.cpp.vec_isa_ok is None and _has_widest_vectors()
+    with config.patch({"cpp.vec_isa_ok": True} if is_known else {}):
+        kernel: Any = compile_fx(module, examples)
     return kernel
+
+
+def _has_widest_vectors() -> bool:
+    """Whether torch's own kernels use the widest vectors of this x86 processor."""
+    return torch.backends.cpu.get_cpu_capability() == ("AVX512" if torch.cpu._is_avx512_supported() else "AVX2")
 
 
 def wrap_generated_code(kernel: Callable[..., Any], wrap: Callable[[Any], Any]) -> None:

@@ -47,6 +47,8 @@ class Trace:
     guards: Guards
     parameters: list[str]
     flow: Flow
+    likely_tangents: frozenset[int]
+    """The outputs that its next backward is expected to bring gradients for."""
     is_pinned: bool
     """Whether the code asked for the exact size of every dimension that was to vary."""
     copies: int = 0
@@ -59,10 +61,6 @@ class Trace:
     @property
     def differentiable(self) -> list[int]:
         return self.flow.differentiable
-
-    @property
-    def likely_tangents(self) -> frozenset[int]:
-        return self.flow.likely_tangents
 
     @property
     def symbols(self) -> dict[str, list[Dimension]]:
@@ -84,6 +82,10 @@ class Trace:
         sizes = self.signature.match(arguments)
         if isinstance(sizes, Change):
             return sizes
+        # Guards take longest, and a loop over chunks has a trace for each number of them.
+        has_all_symbols = len(sizes) == len(self.examples)
+        if has_all_symbols and not self.assumptions(list(sizes.values())):
+            return self._blame_symbol(sizes, self.assumptions, arguments)
         if (guard := self.guards.before_forward.first_change()) is not None:
             return Change(guard.label, guard.source, 2)
         for name, place in self.signature.places.items():
@@ -93,7 +95,7 @@ class Trace:
         failed = prelude.check(list(self.readings.values()), arguments.tensors, self.held, sizes)
         if isinstance(failed, Change):
             return failed
-        if failed is None and self.assumptions(list(sizes.values())):
+        if failed is None and (has_all_symbols or self.assumptions(list(sizes.values()))):
             return sizes
         return self._blame_symbol(sizes, failed or self.assumptions, arguments)
 
@@ -259,6 +261,7 @@ class _Tracer(Tracer):
             self.guards,
             list(dict.fromkeys(str(node.args[0]) for node in find(recorder.graph, ops.parameter))),
             flow,
+            flow.likely_tangents,
             bool(sizes) and not any(torch_private.symbolic_code(size)[1] for size in sizes),
             self.blocks.copies,
         )
