@@ -171,6 +171,15 @@ class PipelineStage(pipelining.PipelineStage):
         self._finish_chunk()
         return gradients
 
+    # V-shaped schedules pass gradients between a rank's own stages in eval too, where torch's methods would raise.
+
+    def get_local_bwd_output(self, mb_index: int) -> Any:
+        return super().get_local_bwd_output(mb_index) if self.has_backward else ()
+
+    def set_local_bwd_input(self, next_stage_bwd_outputs: Any, mb_index: int) -> None:
+        if self.has_backward:
+            super().set_local_bwd_input(next_stage_bwd_outputs, mb_index)
+
     def perform_reduce_grad(self, grad_scale_factor: int) -> None:
         self.scale_grads(grad_scale_factor)
 

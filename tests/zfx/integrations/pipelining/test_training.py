@@ -47,6 +47,8 @@ def parity(optimizer=SGD, family="zfx", order=2, lengths=(5, 5), reductions=None
         assert expected > CLIP or order != 2
         torch.testing.assert_close(norm or sharded.grad_norm, expected, atol=tolerance, rtol=tolerance)
     run.assert_equals(reference, tolerance)
+    if setup.get("schedule") == "ZBVZeroBubble" and (loss := run.step(data := batch(9), "eval")) is not None:
+        torch.testing.assert_close(loss, loss_of(reference(data[0]), data[1]).detach())
 
 
 FP16 = {"precision": "fp16", "loss_scale": LossScale(initial=1024.0, hysteresis=1)}
