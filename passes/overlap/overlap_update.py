@@ -10,10 +10,14 @@ from zfx.ir.values import Phase, Tier
 
 LAUNCHES_PER_BUCKET = 4
 """What the host pays for it: events, changes of stream, and the search for aliases that wouldn't wait."""
+FEWEST_RANKS = 2
+"""Without a process group weights are no DTensors, and can't wait for it under torch.func or TorchScript."""
 
 
 @declare(needs=Property.BUCKETED, optional=True)
 def overlap_update(graph: Graph, setting: Setting) -> Graph:
+    if setting.layout.world_size < FEWEST_RANKS:
+        return graph
     # Device staging is forward's memory too, and Muon's waves are compute.
     if _on_device(find(graph, ops.allocate, phase=Phase.UPDATE)) or find(graph, *ops.ON_WAVES):
         return graph

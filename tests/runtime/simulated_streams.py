@@ -39,6 +39,7 @@ def installed(device, native=False):
         patch.setattr(world, "device", device)
         patch.setattr(world, "native", native)
         patch.setattr(overlap_update, "LAUNCHES_PER_BUCKET", 0)  # so that it pays for a tiny model
+        patch.setattr(overlap_update, "FEWEST_RANKS", 1)
         with device.watching(patch):
             yield device
             device.finish()

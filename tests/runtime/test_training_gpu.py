@@ -191,7 +191,7 @@ def test_an_update_behind_the_next_forward(gpus, tmp_path, mode):
 
 
 def parity_on_the_update_stream(**options):
-    with mock.patch("zfx.passes.overlap.overlap_update.LAUNCHES_PER_BUCKET", 0):
+    with mock.patch.multiple("zfx.passes.overlap.overlap_update", LAUNCHES_PER_BUCKET=0, FEWEST_RANKS=1):
         parity(clip=0.5, **CLOSE, **options)
 
 

@@ -63,7 +63,7 @@ def tensors_in(result: Result) -> list[Value]:
 def find(graph: Graph, *targets: Callable[..., Any], phase: Phase | None = None) -> list[Node]:
     """In the graph's order. It costs only as much as there is to find."""
     calls = (graph.find_nodes(op="call_function", target=target, sort=False) for target in set(targets))
-    return sorted(node for nodes in calls for node in nodes if phase is None or phase_of(node) is phase)
+    return sorted(node for nodes in calls for node in nodes if phase is None or phase_of(node) == phase)
 
 
 def nodes_in(graph: Graph, phase: Phase) -> list[Node]:

@@ -118,6 +118,8 @@ def see_what_a_finished_update_shows(folder, make_model, **options):
         optimizer, results = zfx.optim.AdamW(model.parameters(), 0.01, max_grad_norm=0.5), {}
         for step, (name, action) in enumerate(AFTER_THE_STEP.items()):
             loss_of(model, step).backward()
+            if not step:
+                gc.collect()  # A trace that failed leaves views of the weights in cycles.
             with lagging(model) if lags else contextlib.nullcontext() as gate:
                 optimizer.step()
                 assert model.up.weight.numel() and model.up.weight.device and optimizer.grad_norm > 0
@@ -194,12 +196,13 @@ def test_forward_gets_each_buckets_gradient_memory_as_it_passes(stage):
 
 
 @pytest.mark.parametrize(
-    ("device", "width", "runs_on"), [("h100", 4096, True), ("h100", 64, False), ("cpu", 4096, False)]
+    ("device", "size", "width", "runs_on"),
+    [("h100", 2, 4096, True), ("h100", 1, 4096, False), ("h100", 2, 64, False), ("cpu", 2, 4096, False)],
 )
-def test_the_cost_model_says_where_the_update_leaves_compute(device, width, runs_on):
+def test_the_cost_model_says_where_the_update_leaves_compute(device, size, width, runs_on):
     with torch.device("meta"):
         layers, batch = nn.Sequential(*(nn.Linear(width, width) for _ in range(2))), torch.ones(2, width)
-    report = zfx.plan(layers, (batch,), world_size=2, stage=3, precision="bf16", device=device)
+    report = zfx.plan(layers, (batch,), world_size=size, stage=3, precision="bf16", device=device)
     graph = list(report.graphs.values())[-1].graph
     schedules = {phase: schedule(graph, phase) for phase in Phase}
     assert schedules[Phase.UPDATE].runs_on == runs_on
