@@ -26,7 +26,7 @@ from benchmarks.harness.results import Results
 from benchmarks.harness.tables import MIB, count, loss_gap, median, share, speed, spread, table
 
 UNCHANGED, BY_HAND = ["fsdp2", "deepspeed"], ["fsdp2-by-hand", "deepspeed-by-hand"]
-BUDGETS = ["zfx-fused:1GiB", "fsdp2-compiled:0.1", "fsdp2-compiled:0.5", "fsdp2-compiled:1.0"]
+BUDGETS = ["zfx-fused:1GiB", "fsdp2-compiled:0.1", "fsdp2-compiled:0.5"]
 LOSS_ROWS, MLP_ROWS, LOSS_TOLERANCE = 256, 1024, 5e-3
 HEADLINE = {
     "zfx": "zfx",
@@ -35,6 +35,7 @@ HEADLINE = {
     "deepspeed": "DeepSpeed",
     "fsdp2-by-hand": "FSDP2, model tiled by hand",
     "deepspeed-by-hand": "DeepSpeed, model tiled by hand",
+    "fsdp2-compiled:1.0": "FSDP2 with `torch.compile`, no checkpointing",
 }
 
 
@@ -141,7 +142,7 @@ def headline(runs: Results) -> list[str]:
 JOB = Job(
     measure,
     report,
-    {"systems": [*HEADLINE, *BUDGETS], "stage": 2, "tokens": 4096, "steps": 2}
+    {"systems": [*HEADLINE, *BUDGETS], "stage": 2, "tokens": 4096, "steps": 3}
     | {"layers": 12, "width": 256, "mlp": 1408, "vocabulary": 32768},
     quick={"tokens": 1024, "steps": 1, "layers": 1, "width": 64, "mlp": 128, "vocabulary": 4096},
 )

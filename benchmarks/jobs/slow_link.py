@@ -38,7 +38,7 @@ JOB = replace(
     step.JOB,
     measure=measure,
     report=report,
-    settings=step.JOB.settings | {"stage": 3, "own_network": True, "blocks": None, "steps": 2},
+    settings=step.JOB.settings | {"stage": 3, "own_network": True, "blocks": None},
     cases={
         "4-gbit": {"link_gbit": 4, "systems": ["zfx", "fsdp2", "deepspeed"]},
         "1-gbit": {"link_gbit": 1, "systems": ["zfx", QUANTIZED], "blocks": 6},

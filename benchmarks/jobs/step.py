@@ -29,7 +29,7 @@ JOB = Job(
         "stage-0": {"stage": 0, "systems": ["zfx", "ddp"]},
         "stage-2": {"systems": [*SHARDED, "no-update"]},
         "stage-3": {"stage": 3},
-        "stage-2-512-tokens": {"tokens": 512, "steps": 2},
+        "stage-2-512-tokens": {"tokens": 512},
     },
     quick={"model": models.TINY, "tokens": 16, "steps": 2},
     prepare=lambda case: models.download(case.model),

@@ -34,6 +34,11 @@ def ragged(generator, step=0, rank=0):
     return {"input_ids": tokens, "labels": tokens}
 
 
+def uneven(generator, step=0, rank=0):
+    """Each rank keeps its length."""
+    return ragged(generator, 0, rank)
+
+
 def fixed(generator, step=0, rank=0):
     return ragged(generator, 3)
 

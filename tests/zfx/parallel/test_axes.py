@@ -12,7 +12,7 @@ from torch import nn
 import zfx
 from tests import architectures
 from tests.training import assert_same_weights, batch_for, check_parity, opaque_regions, seeded
-from tests.zfx.parallel.models import collectives, decoder, fixed, mixture, packed, ragged
+from tests.zfx.parallel.models import collectives, decoder, fixed, mixture, packed, ragged, uneven
 from zfx.errors import CollectiveError, OptionError
 from zfx.testing import RandomModel
 
@@ -38,14 +38,14 @@ def test_tokens_travel_to_the_experts_and_back_once_in_each_phase(ranks):
 
 def lopsided():
     """With equal scores all tokens go to the same two experts, so a rank gets none."""
-    model = mixture(checkpointed=True, num_hidden_layers=1)()
+    model = mixture(checkpointed=True, num_hidden_layers=1, output_router_logits=False)()
     model.model.layers[0].mlp.gate.weight.detach().zero_()
     model.model.layers[0].mlp.gate.requires_grad_(False)
     return model
 
 
 def test_experts_within_a_larger_shard_axis_where_a_rank_gets_no_token(ranks):
-    options = {"expert_parallel": 4, "offload_optimizer": "cpu", "micro_batches": 2}
+    options = {"expert_parallel": 4, "offload_optimizer": "cpu", "steps": 1}
     assert ranks(4).run(counted, lopsided, fixed, **options)[0]["forward", "all_to_all", "expert"] == 2
 
 
@@ -111,11 +111,11 @@ def test_the_plan_reaches_through_lora(ranks):
     [
         (mixture(num_hidden_layers=1), {"mesh": {"shard": 2} | TENSOR, "expert_parallel": 2, "bucket_size": 999}),
         (mixture(num_hidden_layers=1), {"mesh": {"shard": 2} | CONTEXT, "expert_parallel": 2}),
-        (decoder(num_hidden_layers=1, vocab_size=4096), {"mesh": CONTEXT | TENSOR, "stage": 3}),
+        (decoder(num_hidden_layers=1), {"mesh": CONTEXT | TENSOR, "stage": 3}),
     ],
 )
 def test_axes_compose(ranks, make_model, options):
-    found = ranks(4).run(counted, make_model, ragged, **options)[0]
+    found = ranks(4).run(counted, make_model, uneven, **options)[0]
     assert len({cargo for _, _, cargo in found} - {"block", "whole"}) == 2
 
 

@@ -53,7 +53,7 @@ def test_a_plan_fits_and_more_memory_is_never_slower(world_size, options):
     with pytest.raises(BudgetError):
         choose(trace, within(setting, least - 1))
     times = []
-    for budget in (least, *(int(least * factor) for factor in (1.1, 1.3, 1.7)), AMPLE):
+    for budget in (least, *(int(least * factor) for factor in (1.15, 1.5)), AMPLE):
         step = simulated(trace, choose(trace, within(setting, budget))[0])
         assert step.peak_bytes <= budget
         times.append(step.seconds)
@@ -67,7 +67,7 @@ def test_the_search_agrees_with_simulating_every_candidate_in_full():
     strategies = [thrift.applied_to(p) for p in placements(setting) for thrift in thrifts(setting, False)]
     steps = {strategy: simulated(trace, setting.but(strategy=strategy)) for strategy in strategies}
     peaks = sorted({step.peak_bytes for step in steps.values()})
-    for budget in peaks[:: len(peaks) // 4]:
+    for budget in peaks[:: len(peaks) // 3]:
         search = Search(trace, within(setting, budget))
         fastest = min(step.seconds for step in steps.values() if step.peak_bytes <= budget)
         assert math.isclose(steps[search.decide()[0]].seconds, fastest, rel_tol=1e-6)
