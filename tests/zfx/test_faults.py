@@ -150,7 +150,7 @@ def lose_a_rank(how, stage):
         assert "can't go on" in error_of(model, batch_for(tokens, 0, 0))
         return message
     if how == "dies in a reduction":
-        Engine.of(model).store.channels["reduce", ("shard",)]._exchange = lambda *args, **kwargs: os._exit(1)
+        Engine.of(model).store.channels["reduce", ("shard",)].exchange = lambda *args, **kwargs: os._exit(1)
         loss.backward()
     time.sleep(5 if how == "stalls" else 0)
     os._exit(1)
