@@ -173,7 +173,7 @@ def test_a_step_returns_before_the_host_has_updated_anything(size, stage):
     assert opened == [True] and races(log) == []
 
 
-@pytest.mark.parametrize(("size", "options"), [(1, {"stage": 0, "precision": "fp32"}), *((4, o) for o in ON_DEVICE)])
+@pytest.mark.parametrize(("size", "options"), [(2, {"stage": 0, "precision": "fp32"}), *((4, o) for o in ON_DEVICE)])
 def test_the_update_runs_on_behind_the_next_forward(size, options):
     with rank_0_of(size):
         job = training(llama(1), **options).warm_up(text())
