@@ -17,6 +17,7 @@ from zfx.ir import ops
 from zfx.ir.effects import Aliases
 from zfx.ir.graph import SIZE_NAMESPACE, bucket_of, find, info, is_inner_exchange, op_name, operands, value_of
 from zfx.ir.mesh import COORDINATES, SAME_BATCH
+from zfx.ir.traffic import sends_blocks
 from zfx.ir.values import Phase, Role, StreamName, Tier
 from zfx.lowering.codegen import Watcher, generate
 from zfx.lowering.schedule import Action, Instruction, Schedule, schedule
@@ -205,8 +206,7 @@ class Program:
             return Request(kind, self.store.id, 0, facts), set()
         slots = self.packed[bucket] if kind.reduces else set()
         slots = slots | self.store.gradient(bucket).used if kind is Kind.REDUCE_HELD else slots
-        is_block = any(value_of(operand).is_block for operand in node.all_input_nodes)
-        return Request(kind, self.store.id, bucket, slots_digest(slots), is_block), slots
+        return Request(kind, self.store.id, bucket, slots_digest(slots), sends_blocks(node)), slots
 
     def _take_turn(self, node: Node) -> None:
         if node in self._turns_taken:
@@ -324,8 +324,6 @@ def _turns(plan: Schedule) -> dict[Node, Kind]:
             held.add(bucket)
             if begun[bucket] in turns:
                 turns[begun[bucket]] = Kind.REDUCE_LOCAL
-        elif instruction.action is Action.BEGIN_EXCHANGE:
-            continue
         elif node.target in ops.COLLECTIVES and bucket is None:
             if info(node).axes[0] not in SAME_BATCH:
                 turns[node] = Kind.EXCHANGE

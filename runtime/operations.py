@@ -14,6 +14,7 @@ from zfx.ir import ops
 from zfx.ir.effects import Aliases
 from zfx.ir.graph import bucket_of, info, op_name, operands, phase_of, value_of
 from zfx.ir.mesh import SHARD
+from zfx.ir.traffic import sends_blocks
 from zfx.ir.values import Phase, Role, Tier
 from zfx.ir.waves import Wave
 from zfx.lowering.schedule import Instruction, fused_cast, stream_of
@@ -55,7 +56,7 @@ class Operations:
         if self.node.target in ops.COLLECTIVES:
             self.channel = store.channels[stream_of(self.node), info(self.node).axes]
             self.collectives: Any = QuantizedChannel(self.channel) if info(self.node).quantized else self.channel
-            if any(value_of(operand).is_block for operand in self.node.all_input_nodes):
+            if sends_blocks(self.node):
                 holders = store.channels[stream_of(self.node), (SHARD, str(self.state.bucket.axis))]
                 self.collectives = BlockChannel(self.channel, holders, store.mesh, self.state.bucket)
             self.communicate = functools.partial(self.channel.submit, describe(self.node, store))

@@ -66,9 +66,15 @@ def outgrows(trace: Graph, setting: Setting) -> Callable[[dict[str, int]], bool]
 
 def _projects(node: Node) -> bool:
     weight = operands(node)[1 if node.target in QUANTIZED_MATMULS else -1]
-    while is_view(weight) or weight.target is aten._to_copy.default:
-        weight = operands(weight)[0]
-    return weight.target is ops.parameter
+    return path_to_weight(weight)[-1].target is ops.parameter
+
+
+def path_to_weight(node: Node) -> list[Node]:
+    """Through views and casts."""
+    path = [node]
+    while is_view(path[-1]) or path[-1].target is aten._to_copy.default:
+        path.append(operands(path[-1])[0])
+    return path
 
 
 def _by_heads(graph: Graph) -> Region:

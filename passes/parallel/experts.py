@@ -20,7 +20,7 @@ from zfx.ir.setting import Setting
 from zfx.ir.sizes import ONE, Size, sizes_of, with_shape
 from zfx.ir.tokens import RESHAPES, SHAPES, Axis, follow, name_of, values_of
 from zfx.ir.values import Form, Phase, Tier, Value
-from zfx.passes.parallel.placement import GROUPED
+from zfx.passes.parallel.placement import GROUPED, groups_rows
 from zfx.passes.parallel.resharding import Resharder, add_coordinate, resized
 
 aten = torch.ops.aten
@@ -69,9 +69,9 @@ class _Dispatcher:
         self.away: dict[Node, Away] = {}
 
     def rewrite(self, node: Node) -> None:
-        left, right, ends, *more = *operands(node), None
-        if ends is None or any(more) or any(node.kwargs.values()) or len(value_of(left).shape) != 2:
+        if not groups_rows(node):
             return
+        left, right, ends = operands(node)[:3]
         shaper, value = self.shaper, value_of(node)
         if len(value.shape) == 2 and (weight := self._block(right)) is not None:
             route = self._route(ends, sizes_of(value)[0])

@@ -14,12 +14,25 @@ from torch.fx import Node
 from zfx.ir import ops
 from zfx.ir.attention import ATTEND, ATTEND_BACKWARD
 from zfx.ir.effects import is_pure, is_view
-from zfx.ir.graph import info, operands, phase_of, value_of
+from zfx.ir.graph import operands, phase_of, value_of
 from zfx.ir.loop import Combine
 from zfx.ir.parts import SPREAD
 from zfx.ir.roofline import flops_of
-from zfx.ir.tokens import ATTENTIONS, RULES, Axis, Labels, Partial, Split, arguments_of, follow, name_of, values_of
-from zfx.ir.values import Phase, Value
+from zfx.ir.tokens import (
+    ATTENTIONS,
+    RULES,
+    Axis,
+    Labels,
+    Partial,
+    Split,
+    arguments_of,
+    follow,
+    is_tensor,
+    name_of,
+    rank_of,
+    values_of,
+)
+from zfx.ir.values import Phase
 from zfx.passes.memory.regions import Survey
 
 aten = torch.ops.aten
@@ -31,30 +44,26 @@ QUERIES = Axis((2,))
 ROUNDS = 2  # What goes up in one may go down another way in the next.
 
 
-def _rank(node: Any) -> int:
-    return len(value_of(node).shape)
-
-
 def _resharding(node: Node) -> Labels:
     source, dim = operands(node)[:2]
-    row = [None if place == dim else place for place in range(_rank(source))]
+    row = [None if place == dim else place for place in range(rank_of(source))]
     return Labels([(source, row)], [row])
 
 
 def _loop(node: Node) -> Labels:
     loop, skipped, *inputs = operands(node)
-    rows = [(each, ["row", *[None] * (_rank(each) - 1)]) for each in (skipped, *inputs[: loop.cut]) if each]
+    rows = [(each, ["row", *[None] * (rank_of(each) - 1)]) for each in (skipped, *inputs[: loop.cut]) if each]
     results = [
         ["row" if how is Combine.JOIN and not dim else None for dim in range(len(value.shape))]
         for how, value in zip(loop.combines, values_of(node), strict=True)
     ]
-    wholes = [(each, [None] * _rank(each)) for each in inputs[loop.cut :] if _is_tensor(each)]
+    wholes = [(each, [None] * rank_of(each)) for each in inputs[loop.cut :] if is_tensor(each)]
     return Labels([*rows, *wholes], results, ["row"])
 
 
 def _embedding_backward(node: Node) -> Labels | None:
     gradient, indices = operands(node)[:2]
-    row = range(_rank(indices))
+    row = range(rank_of(indices))
     labels = Labels([(gradient, [*row, None]), (indices, row)], [[None, None]], row)
     return None if arguments_of(node)["scale_grad_by_freq"] else labels
 
@@ -64,26 +73,32 @@ def _attention(node: Node) -> Labels:
     inputs: list[Any] = [(named.get(name), by_query) for name in ("query", "grad_out", "out")]
     inputs += [(named.get("logsumexp"), by_query[:3]), (named["key"], by_key), (named["value"], by_key)]
     mask = named["attn_mask"]
-    has_rows = mask is not None and _rank(mask) > 1 and value_of(mask).shape[-2] > 1
-    of_mask = [] if mask is None else (by_query if has_rows else by_key)[-_rank(mask) :]
+    has_rows = mask is not None and rank_of(mask) > 1 and value_of(mask).shape[-2] > 1
+    of_mask = [] if mask is None else (by_query if has_rows else by_key)[-rank_of(mask) :]
     results: Any = [by_query, by_key, by_key, of_mask if named.get("trains_mask") else None]
     return Labels([*inputs, (mask, of_mask)], [by_query, by_query[:3]] if node.target is ATTEND else results, ["query"])
 
 
+def groups_rows(matmul: Node) -> bool:
+    """Whether a grouped matmul takes a matrix, the ends of its groups and nothing more."""
+    left, _, ends, *more = *operands(matmul), None
+    return ends is not None and not any(more) and not any(matmul.kwargs.values()) and rank_of(left) == 2
+
+
 def _grouped(node: Node) -> Labels | None:
-    left, right, ends, *more = *operands(node), None
-    if ends is None or any(more) or any(node.kwargs.values()) or _rank(left) != 2:
+    if not groups_rows(node):
         return None
-    if _rank(right) == 3:
+    left, right = operands(node)[:2]
+    if rank_of(right) == 3:
         return Labels([(left, ["row", None]), (right, [None] * 3)], [["row", None]])
     return Labels([(left, [None, "row"]), (right, ["row", None])], [[None] * 3], ["row"])
 
 
 def _picked_rows(node: Node) -> Labels | None:
     source, (index, *more) = operands(node)
-    if more or index is None or _rank(index) != 1 or value_of(index).dtype is torch.bool:
+    if more or index is None or rank_of(index) != 1 or value_of(index).dtype is torch.bool:
         return None
-    rest = [None] * (_rank(source) - 1)
+    rest = [None] * (rank_of(source) - 1)
     return Labels([(source, [None, *rest]), (index, ["row"])], [["row", *rest]])
 
 
@@ -127,7 +142,7 @@ class Placements:
         if node in self.given:
             return self.given[node]
         maker, item = operands(node) if node.target is operator.getitem else (node, 0)
-        if not _is_tensor(node):
+        if not is_tensor(node):
             return None
         return (
             Partial.SUM if maker in self.terms else self.splits[maker].results[item] if maker in self.splits else None
@@ -181,7 +196,7 @@ class Placements:
 
     def _up(self, node: Node) -> None:
         maker, item = operands(node) if node.target is operator.getitem else (node, 0)
-        if self._is_open(maker) and _is_tensor(node) and not self.is_shared(node) and maker.op == "call_function":
+        if self._is_open(maker) and is_tensor(node) and not self.is_shared(node) and maker.op == "call_function":
             wanted = {self.splits[user].inputs.get(node) if user in self.splits else None for user in users_of(node)}
             is_only_item = maker is node or all(user is node or not user.users for user in maker.users)
             if len(wanted) == 1 and None not in wanted and is_only_item:
@@ -193,7 +208,7 @@ class Placements:
             return False
         if node.target is GROUPED and any(cut != Axis(cut.dims) for cut in split.inputs.values()):
             return False
-        if not _is_tensor(node):
+        if not is_tensor(node):
             used = (operands(user)[1] if user.target is operator.getitem else -1 for user in node.users if user.users)
             # What else attention gives means something to its own backward alone.
             if name_of(node) not in ATTENTIONS and any(i < 0 or split.results[i] is None for i in used):
@@ -205,7 +220,7 @@ class Placements:
 
     def _may_change(self, node: Node) -> bool:
         survey = self._survey
-        results = [node] if _is_tensor(node) else list(node.users)
+        results = [node] if is_tensor(node) else list(node.users)
         if any(each in survey.observed and each not in survey.contiguous for each in results):
             return False
         return not any(self.is_shared(each) and survey.aliases.root(each) is not each for each in results)
@@ -219,15 +234,11 @@ class Placements:
             self.terms[node] = terms
 
 
-def _is_tensor(node: Node) -> bool:
-    return isinstance(info(node).result, Value)
-
-
 def _is_linear(node: Node, terms: list[Node]) -> bool:
     args, name = operands(node), name_of(node)
     if name == "loop":
         return _scales(node, terms)
-    if not _is_tensor(node) or not is_pure(node) or sum(arg is terms[0] for arg in args) != 1:
+    if not is_tensor(node) or not is_pure(node) or sum(arg is terms[0] for arg in args) != 1:
         return False
     if node.target is SPREAD:
         return True
@@ -235,7 +246,7 @@ def _is_linear(node: Node, terms: list[Node]) -> bool:
     if not value.dtype.is_floating_point or any(value.numel > value_of(term).numel for term in terms):
         return False
     if name == "add":
-        are_tensors = all(isinstance(arg, Node) and _is_tensor(arg) for arg in args) and not node.kwargs
+        are_tensors = all(is_tensor(arg) for arg in args) and not node.kwargs
         return are_tensors and (len(terms) == 2 or phase_of(node) is Phase.BACKWARD)
     if is_view(node) or name == "clone":
         return node.target is not aten.view.dtype and terms == [args[0]]

@@ -138,13 +138,16 @@ class _Rewriter:
         """As for a dropout's mask, which is drawn whole so that it is the plain model's."""
         return node.target is aten.empty_like.default and operands(node)[0] in self.survey.contiguous
 
+    def _any_version(self, node: Node) -> Node:
+        return next(iter(self.versions.get(node, {None: node}).values()))
+
     def _like_any_version(self, node: Node) -> None:
         """It takes just a dtype and a device from its operand."""
         source, *rest = operands(node)
         if node.target is aten.empty_like.default:
             node.target, rest = aten.new_empty.default, [self.shaper.numbers(sizes_of(value_of(node)))]
             node.kwargs = {name: value for name, value in node.kwargs.items() if name != "memory_format"}
-        node.args = (next(iter(self.versions.get(source, {None: source}).values())), *rest)
+        node.args = (self._any_version(source), *rest)
 
     def _on_part(self, node: Node) -> Node:
         split, shaper = self.placements.splits[node], self.shaper
@@ -154,7 +157,7 @@ class _Rewriter:
 
         def read(source: Node) -> Node:
             if name_of(node).startswith("new_"):
-                return next(iter(self.versions.get(source, {None: source}).values()))
+                return self._any_version(source)
             if node.target is GROUPED and source is node.args[2]:
                 return self._ends_in_part(source, length)
             return self._read(source, split.inputs.get(source))

@@ -4,7 +4,6 @@ import torch
 from torch.fx import Graph, Node
 
 from zfx.ir import ops
-from zfx.ir.effects import is_view
 from zfx.ir.graph import Cursor, find, info, operands, substitute, tensors_in, value_of
 from zfx.ir.mesh import TENSOR
 from zfx.ir.pass_spec import Property, declare
@@ -12,6 +11,7 @@ from zfx.ir.roofline import flops_of
 from zfx.ir.setting import Setting
 from zfx.ir.sizes import Size
 from zfx.ir.tokens import Axis
+from zfx.passes.memory.tile import path_to_weight
 from zfx.passes.parallel.split import split
 
 aten = torch.ops.aten
@@ -20,7 +20,7 @@ aten = torch.ops.aten
 @declare(needs=Property.PRUNED, gives=Property.SPLIT)
 def tensor(graph: Graph, setting: Setting) -> Graph:
     inputs = (source for loop in filter(is_head, find(graph, ops.loop)) for source in loop.all_input_nodes)
-    heads = (_path_to_weight(source)[-1] for source in inputs)
+    heads = (path_to_weight(source)[-1] for source in inputs)
     read_whole = {weight.args[0] for weight in heads if weight.target is ops.parameter}
 
     def blocks(node: Node) -> Axis | None:
@@ -33,7 +33,7 @@ def tensor(graph: Graph, setting: Setting) -> Graph:
         return Axis((slot.split_dim,), inner=Size.of(bucket.block_shape(slot)[slot.split_dim]))
 
     for node in find(graph, aten.addmm.default):
-        path = _path_to_weight(operands(node)[2])
+        path = path_to_weight(operands(node)[2])
         index, turns = blocks(path[-1]), sum(step.target is aten.t.default for step in path)
         if index and index.dims == (turns % 2,) and not node.kwargs:  # The bias is added once, to the sum of the terms.
             cursor, value = Cursor.before(node), value_of(node)
@@ -55,11 +55,3 @@ def tensor_heads(graph: Graph, setting: Setting) -> Graph:
 
 def is_head(node: Node) -> bool:
     return node.target is ops.loop and any(map(flops_of, operands(node)[0].graph.nodes))
-
-
-def _path_to_weight(node: Node) -> list[Node]:
-    """Through views and casts."""
-    path = [node]
-    while is_view(path[-1]) or path[-1].target is aten._to_copy.default:
-        path.append(operands(path[-1])[0])
-    return path

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from zfx import torch_private
+from zfx.ir.attention import by_position
 
 aten = torch.ops.aten
 FORWARD = aten._scaled_dot_product_flash_attention_for_cpu.default
@@ -81,11 +82,6 @@ def _documents(mask: Tensor, width: int) -> list[Piece]:
     return [Piece(rows, span, span, is_causal) for rows, _, span in places]
 
 
-def _by_position(like: Tensor, shape: Any, dtype: torch.dtype) -> Tensor:
-    """Laid out as the kernel's own results are, with heads inside positions."""
-    return torch.empty_permuted(shape, (0, 2, 1, 3)[: len(shape)], dtype=dtype, device=like.device)
-
-
 def forward(
     kernel: Callable[..., Any],
     query: Tensor,
@@ -98,7 +94,7 @@ def forward(
     if not (found := pieces(query, dropout_p, is_causal, more.get("attn_mask"))):
         return kernel(query, key, value, dropout_p, is_causal, **more)
     output = torch.empty_like(query)
-    logsumexp = _by_position(query, query.shape[:3], torch.promote_types(query.dtype, torch.float32))
+    logsumexp = by_position(query, query.shape[:3], torch.promote_types(query.dtype, torch.float32))
     for piece in found:
         operands = (piece.of(query, piece.queries), piece.of(key, piece.keys), piece.of(value, piece.keys))
         parts = kernel(*operands, 0.0, piece.is_causal, attn_mask=piece.mask, scale=more.get("scale"))
@@ -111,7 +107,7 @@ def backward(kernel: Callable[..., Any], *args: Any, **more: Any) -> tuple[Tenso
     *tensors, dropout_p, is_causal = args
     if not (found := pieces(tensors[1], dropout_p, is_causal, more.get("attn_mask"), tensors[0])):
         return kernel(*args, **more)
-    gradients = tuple(_by_position(operand, operand.shape, operand.dtype) for operand in tensors[1:4])
+    gradients = tuple(by_position(operand, operand.shape, operand.dtype) for operand in tensors[1:4])
     for gradient in gradients if found[0].mask is not None else ():
         gradient.zero_()
     for piece in found:

@@ -57,7 +57,7 @@ def _kernel(name: str) -> Any:
     return getattr(aten, f"_scaled_dot_product_{name}").default
 
 
-def _by_position(like: Tensor, shape: Any, dtype: torch.dtype) -> Tensor:
+def by_position(like: Tensor, shape: Any, dtype: torch.dtype) -> Tensor:
     """Laid out as the kernels' own results are, with heads inside positions."""
     return torch.empty_permuted(shape, (0, 2, 1, 3)[: len(shape)], dtype=dtype, device=like.device)
 
@@ -102,8 +102,8 @@ def attend(
     rank: int,
 ) -> tuple[Tensor, Tensor]:
     wide = torch.promote_types(query.dtype, torch.float32)
-    output = _by_position(query, (*query.shape[:3], value.shape[3]), query.dtype)
-    logsumexp, last = _by_position(query, query.shape[:3], wide), None
+    output = by_position(query, (*query.shape[:3], value.shape[3]), query.dtype)
+    logsumexp, last = by_position(query, query.shape[:3], wide), None
     for block in _blocks(query, key, attn_mask, is_causal, ranks, rank):
         tensors = [query[:, :, block.queries], key[:, :, block.keys], value[:, :, block.keys]]
         values, sums = _forward(kernel, tensors, _mask_of(attn_mask, block), block.is_causal, scale)
@@ -134,7 +134,7 @@ def attend_backward(
     rank: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The gradients of the keys and values are this rank's terms. That of the mask is empty unless it trains."""
-    gradients = [_by_position(each, each.shape, each.dtype).zero_() for each in (query, key, value)]
+    gradients = [by_position(each, each.shape, each.dtype).zero_() for each in (query, key, value)]
     of_mask = attn_mask.new_zeros(attn_mask.shape) if attn_mask is not None and trains_mask else query.new_empty(0)
     for block in _blocks(query, key, attn_mask, is_causal, ranks, rank):
         queries, keys = block.queries, block.keys

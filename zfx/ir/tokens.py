@@ -154,7 +154,7 @@ class Labels(NamedTuple):
 
 
 def _through_labels(node: Node, labels: Labels, axis: Axis, through: Node | None, item: int) -> Split | None:
-    inputs = [(source, row) for source, row in labels.inputs if _is_tensor(source)]
+    inputs = [(source, row) for source, row in labels.inputs if is_tensor(source)]
     known = next((row for source, row in inputs if source is through), None) if through else labels.results[item]
     if known is None:
         return None
@@ -185,22 +185,22 @@ def _through_labels(node: Node, labels: Labels, axis: Axis, through: Node | None
     return Split({source: own for source, own in found.items() if own}, tuple(results)) if any(results) else None
 
 
-def _is_tensor(argument: Any) -> bool:
+def is_tensor(argument: Any) -> bool:
     return isinstance(argument, Node) and isinstance(info(argument).result, Value)
 
 
-def _rank(node: Any) -> int:
+def rank_of(node: Any) -> int:
     return len(value_of(node).shape)
 
 
 def _all_but(node: Any, *dims: int) -> list[int | None]:
-    rank = _rank(node)
+    rank = rank_of(node)
     return [None if dim in dims or dim - rank in dims else dim for dim in range(rank)]
 
 
 def _broadcast(source: Any, row: Row, result: Value) -> tuple[Any, Row]:
     """A dimension that is repeated has no label, so all parts read it whole."""
-    if not _is_tensor(source):
+    if not is_tensor(source):
         return source, ()
     own, target = sizes_of(value_of(source)), sizes_of(result)
     start = len(target) - len(own)
@@ -214,12 +214,12 @@ def _elementwise(node: Node) -> Labels:
 
 
 def _constant(node: Node) -> Labels:
-    return Labels([], [range(_rank(node))])
+    return Labels([], [range(rank_of(node))])
 
 
 def _matmul(node: Node) -> Labels:
     *bias, left, right = operands(node)
-    batch = list(range(_rank(node) - 2))
+    batch = list(range(rank_of(node) - 2))
     row = [*batch, "row", "column"]
     inputs: list[tuple[Any, Row]] = [(left, [*batch, "row", "term"]), (right, [*batch, "term", "column"])]
     return Labels(inputs + [_broadcast(term, row, value_of(node)) for term in bias], [row], () if bias else ["term"])
@@ -232,7 +232,7 @@ def _quantized_matmul(node: Node) -> Labels | None:
 
 def _permutation(node: Node) -> Labels:
     source, *dims = operands(node)
-    order = list(range(_rank(source)))
+    order = list(range(rank_of(source)))
     if name_of(node) == "permute":
         order = [order[dim] for dim in dims[0]]
     elif len(order) > 1:
@@ -244,9 +244,9 @@ def _permutation(node: Node) -> Labels:
 def _along(node: Node) -> Labels | None:
     """It mixes along `dim` alone, and all of its tensors have the same rank."""
     dim = arguments_of(node)["dim"]
-    tensors = [source for source in node.all_input_nodes if _is_tensor(source)]
+    tensors = [source for source in node.all_input_nodes if is_tensor(source)]
     row = _all_but(tensors[0], dim)
-    if any(_rank(source) != len(row) for source in tensors):
+    if any(rank_of(source) != len(row) for source in tensors):
         return None
     return Labels([(source, row) for source in tensors], [row] * len(values_of(node)))
 
@@ -274,7 +274,7 @@ def _reduction(node: Node) -> Labels:
     if "other" in named:
         return _elementwise(node)
     source, dims = node.args[0], named.get("dim")
-    row = _all_but(source, *([dims] if isinstance(dims, int) else dims or range(_rank(source))))
+    row = _all_but(source, *([dims] if isinstance(dims, int) else dims or range(rank_of(source))))
     result = row if named.get("keepdim") else [label for label in row if label is not None]
     summed = range(len(row)) if name_of(node) == "sum" else ()
     return Labels([(source, summed or row)], [result] * len(values_of(node)), summed)
@@ -289,13 +289,13 @@ def _layer_norm(node: Node) -> Labels:
 
 
 def _embedding(node: Node) -> Labels:
-    row = range(_rank(node.args[1]))
+    row = range(rank_of(node.args[1]))
     return Labels([(node.args[1], row)], [[*row, None]])
 
 
 def _likelihood(node: Node) -> Labels | None:
     named = arguments_of(node)
-    if named["reduction"] != 0 or _rank(named["self"]) < 2:
+    if named["reduction"] != 0 or rank_of(named["self"]) < 2:
         return None
     scores = _all_but(named["self"], 1)
     row = [scores[0], *scores[2:]]
@@ -312,7 +312,7 @@ def _attention(node: Node) -> Labels | None:
         is_by_head = isinstance(value, Value) and len(value.shape) >= 3
         return ["batch", "head", *[None] * (len(value.shape) - 2)] if is_by_head else None
 
-    tensors = [source for source in node.all_input_nodes if _is_tensor(source) and row(value_of(source))]
+    tensors = [source for source in node.all_input_nodes if is_tensor(source) and row(value_of(source))]
     if len(query.shape) != 4:
         return None
     masks = [source for source in tensors if source in (named.get("attn_mask"), named.get("attn_bias"))]
