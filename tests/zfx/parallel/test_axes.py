@@ -340,3 +340,18 @@ def with_transposed_layers():
 def test_a_plan_fits_layers_that_keep_their_matrix_transposed(ranks):
     found = ranks(2).run(with_transposed_layers)[0]
     assert [key for key in found if key[2] == "tensor"] == [("forward", "all_reduce", "tensor")]
+
+
+# Other options.
+
+
+def with_other_options(folder):
+    on_disk = {"offload_optimizer": "nvme", "offload_params": "nvme", "offload_dir": folder}
+    for axis in ({"mesh": TENSOR}, {"mesh": CONTEXT}, {"expert_parallel": 2}):
+        for options in (on_disk, {"memory_budget": "1GiB"}):
+            found = collectives(check_parity(small, rows, first_output, clip=0.5, steps=2, stage=3, **axis, **options))
+            assert {cargo for _, _, cargo in found} - {"block", "whole"}
+
+
+def test_each_axis_works_with_offload_to_disk_and_with_a_budget(ranks, tmp_path):
+    ranks(2).run(with_other_options, tmp_path)
