@@ -14,6 +14,8 @@ from zfx.ir.skeleton import StateTypes, declared_state, skeleton
 from zfx.ir.verify import infer_types, verify
 from zfx.passes.compute.cross_entropy import cross_entropy
 from zfx.passes.compute.decompose import decompose
+from zfx.passes.compute.fold_zeros import fold_zeros
+from zfx.passes.compute.functionalize import functionalize
 from zfx.passes.compute.fuse import fuse
 from zfx.passes.compute.fuse_loops import fuse_loops
 from zfx.passes.compute.in_place import in_place
@@ -21,6 +23,7 @@ from zfx.passes.compute.low_rank import low_rank
 from zfx.passes.compute.prune import prune
 from zfx.passes.compute.scatter_rows import scatter_rows
 from zfx.passes.compute.simplify import simplify
+from zfx.passes.compute.skip_tokens import skip_tokens
 from zfx.passes.memory.offload import offload
 from zfx.passes.memory.offload_activations import offload_activations
 from zfx.passes.memory.recompute import recompute
@@ -60,11 +63,14 @@ def built_in_passes(setting: Setting) -> dict[str, Pass]:
         (undo_checkpoints, strategy.undoes_checkpoints),
         (decompose, setting.options.fuse),
         (tile_head, True),
+        (functionalize, True),
+        (skip_tokens, not axes),
         (cross_entropy, setting.options.fuse),
         (rematerialize, True),
         (recompute, strategy.recompute > 0),
         (recompute_elementwise, setting.options.fuse),
         (prune, True),
+        (fold_zeros, True),
         (tensor, TENSOR in axes),
         (context, CONTEXT in axes),
         (tensor_heads, TENSOR in axes),

@@ -13,7 +13,9 @@ from zfx.ir.effects import Aliases, remove_dead_code, writers, written_by
 from zfx.ir.graph import Cursor, erase, find, info, nodes_in, operands, phase_of, sources_of, substitute, value_of
 from zfx.ir.pass_spec import Property, declare
 from zfx.ir.setting import Setting
+from zfx.ir.sizes import sizes_of
 from zfx.ir.values import Phase, Value
+from zfx.passes.memory.shaping import Shaper
 
 aten = torch.ops.aten
 
@@ -108,10 +110,4 @@ def _bypass_zeros(node: Node, zero: set[Node]) -> None:
 
 
 def _zeros(cursor: Cursor, value: Value) -> Node:
-    graph = cursor.successor.graph
-    shape: list[int | Node] = list(value.shape)
-    for dimension, expression in enumerate(value.symbolic_shape or ()):
-        if not expression.isdigit():
-            symbols = {node.name: node for node in graph.find_nodes(op="placeholder") if info(node).result is None}
-            shape[dimension] = cursor.add(ops.size, expression, **symbols)
-    return cursor.add(ops.zeros, shape, value.dtype, result=value)
+    return cursor.add(ops.zeros, Shaper(cursor).numbers(sizes_of(value)), value.dtype, result=value)

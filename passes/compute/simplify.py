@@ -15,8 +15,8 @@ from zfx.ir.values import Phase
 aten = torch.ops.aten
 IDENTITIES = (aten.detach.default, aten.alias.default)
 RESHAPES = (aten.view.default, aten.reshape.default)
-SCALINGS = (aten.mul.Tensor, aten.div.Tensor)
-KEEP_VALUES_IF_SHAPE_STAYS = (*RESHAPES, aten.expand.default)
+SCALINGS = (aten.mul.Tensor, aten.div.Tensor, aten.pow.Tensor_Scalar)
+KEEP_VALUES_IF_SHAPE_STAYS = (*RESHAPES, aten.expand.default, aten.slice.Tensor)
 
 
 @declare(optional=True)
@@ -64,7 +64,8 @@ def _scales_by_one(node: Node) -> bool:
     if node.target not in SCALINGS or type(node.args[1]) not in (int, float) or node.args[1] != 1:
         return False
     source = node.args[0]
-    return isinstance(source, Node) and is_pointwise(source) and value_of(source) == value_of(node)
+    is_dense = isinstance(source, Node) and (is_pointwise(source) or source.target is aten.mm.default)
+    return is_dense and value_of(source) == value_of(node)
 
 
 def _shape(node: Node) -> tuple[Any, ...]:

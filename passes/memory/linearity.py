@@ -30,6 +30,8 @@ def is_linear(node: Node, gradients: Container[Node]) -> bool:
         return set(places) <= set(TERMS[name]) and all(map(is_zero, others)) and "reduce" not in node.kwargs
     if name in ("mul", "mm", "bmm"):
         return len(places) == 1
+    if name == "addmm":
+        return (0 in places or is_zero(args[0])) and (1 in places) != (2 in places)
     if name in IN_FIRST:
         pads = name == "constant_pad_nd" and any(args[2:])
         return (

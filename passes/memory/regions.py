@@ -13,7 +13,7 @@ from torch.fx import Graph, Node
 
 from zfx.ir import ops
 from zfx.ir.effects import Aliases, base_of, is_pure, is_view, written_by
-from zfx.ir.graph import Cursor, info, operands, phase_of, value_of
+from zfx.ir.graph import Cursor, info, operands, phase_of, symbols_of, value_of
 from zfx.ir.loop import TILE, Combine, Loop
 from zfx.ir.setting import Setting
 from zfx.ir.sizes import ONE, Size, product, sizes_of, with_shape
@@ -85,7 +85,7 @@ class Survey:
 
     @cached_property
     def _symbols(self) -> set[str]:
-        return {node.name for node in self.graph.find_nodes(op="placeholder") if info(node).result is None}
+        return set(symbols_of(self.graph))
 
     def can_pass(self, node: Node) -> bool:
         """A body takes tensors, and sizes that follow from the step's symbols."""
@@ -369,13 +369,18 @@ class Region:
         if axis is None:
             return shaper.cast(made, value.dtype)
         made = self._select(shaper, made, inverse=True) if output in self.unselected() else made
-        restored = shaper.from_rows(made, axis, sizes_of(value))
-        if not _leads(axis) and output in self.survey.observed:
-            restored = shaper.contiguous(restored)
-        restored.meta["zfx"] = Info(phase_of(restored), value, info(restored).module)
-        if not _leads(axis):
-            tolerate_strides(output)
-        return restored
+        return restore_rows(shaper, self.survey, output, axis, made)
+
+
+def restore_rows(shaper: Shaper, survey: Survey, node: Node, axis: Axis, rows: Node) -> Node:
+    """Gives the rows of a node's result its shape, and strides that its readers can take."""
+    restored = shaper.from_rows(rows, axis, sizes_of(value_of(node)))
+    if not _leads(axis) and node in survey.observed:
+        restored = shaper.contiguous(restored)
+    restored.meta["zfx"] = Info(phase_of(restored), value_of(node), info(restored).module)
+    if not _leads(axis):
+        tolerate_strides(node)
+    return restored
 
 
 def copy_on_part(

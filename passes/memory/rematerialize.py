@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 
 from zfx.ir import ops
 from zfx.ir.effects import Aliases, is_pure, is_view, remove_dead_code
-from zfx.ir.graph import Cursor, find, info, nodes_in, phase_of, read_by_backward, sources_of
+from zfx.ir.graph import Cursor, find, info, nodes_in, phase_of, read_by_backward, sources_of, symbols_of
 from zfx.ir.pass_spec import Property, declare
 from zfx.ir.setting import Setting
 from zfx.ir.values import Phase
@@ -78,5 +78,6 @@ def repeat_in_backward(graph: Graph, repeats: Callable[[Node], bool]) -> Graph:
         if aliases.root(node).name.startswith("held") and aliases.root(node) not in read_anyway:
             kept = Cursor.before(end, "").add(torch.ops.aten.clone.default, node, result=info(node).result)
             node.replace_all_uses_with(kept, lambda user: phase_of(user) is Phase.BACKWARD)
-    end.update_arg(1, sorted(read_by_backward(graph)))
+    # A later pass may need any symbol in one backward and not in another, and all follow the same forward.
+    end.update_arg(1, sorted({*read_by_backward(graph), *symbols_of(graph).values()}))
     return graph

@@ -8,7 +8,7 @@ from torch.fx import Graph, Node
 
 from zfx.ir import ops
 from zfx.ir.effects import remove_dead_code
-from zfx.ir.graph import Cursor, add_item, info, operands, tensors_in, value_of
+from zfx.ir.graph import Cursor, add_item, info, operands, symbols_of, tensors_in, value_of
 from zfx.ir.loop import Loop
 from zfx.ir.sizes import ONE, Size, product, sizes_of, with_shape
 from zfx.ir.tokens import Axis
@@ -29,7 +29,7 @@ class Shaper:
         return self.add(op, first, *args, result=value_of(first), **kwargs)
 
     def symbol(self, name: str) -> Node:
-        return next(node for node in self.graph.nodes if node.name == name)
+        return symbols_of(self.graph)[name]
 
     def number(self, size: Size) -> int | Node:
         if size.is_fixed:

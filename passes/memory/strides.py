@@ -15,7 +15,7 @@ aten = torch.ops.aten
 MAKE_CONTIGUOUS = {
     *CONSTANTS,
     *("mm", "addmm", "bmm", "baddbmm", "quantized_linear", "quantized_linear_backward", "embedding"),
-    "_grouped_mm",
+    *("_grouped_mm", "contiguous"),
     *("native_layer_norm", "native_layer_norm_backward", "_softmax", "_safe_softmax", "_log_softmax"),
 }
 KEEP_CONTIGUOUS = {*RESHAPES, "getitem", "_to_copy", "clone", "detach", "alias", "empty_like", "gelu", "bernoulli"}

@@ -16,6 +16,7 @@ from zfx.ir.effects import remove_dead_code
 from zfx.ir.graph import Cursor, find, info, operands, value_of
 from zfx.ir.loop import TILE, Body, Combine, Loop
 from zfx.ir.pass_spec import declare
+from zfx.ir.roofline import LAUNCHES_TO_READ_A_COUNT
 from zfx.ir.setting import Logits, Setting
 from zfx.ir.sizes import ONE, Size, sizes_of, with_shape
 from zfx.ir.tokens import CONSTANTS, arguments_of, name_of
@@ -28,7 +29,6 @@ from zfx.passes.memory.shaping import Shaper, new_body
 aten = torch.ops.aten
 FEWEST_CLASSES = 4096
 SMALLEST_LOGITS = 1 << 22  # elements
-LAUNCHES_TO_FIND_IGNORED = 200  # A GPU has to finish its queue first.
 FP16_SEED = 64.0  # Small probabilities then don't underflow, and no gradient overflows.
 SCALED_PER_ROW = 1 << 14  # elements that are scaled at once, for each row of a tile
 
@@ -177,7 +177,7 @@ class _Tiling:
         seconds = 6 * value_of(projection).numel * value_of(projection.args[-1]).shape[0] / cost.flops_16bit
         losses = [arguments_of(node) for node in members if node.target in LIKELIHOODS]
         choices = {(loss["target"], loss["ignore_index"]) for loss in losses}
-        is_worthwhile = self.setting.strategy.tile or seconds > LAUNCHES_TO_FIND_IGNORED * cost.launch_seconds
+        is_worthwhile = self.setting.strategy.tile or seconds > LAUNCHES_TO_READ_A_COUNT * cost.launch_seconds
         if not is_worthwhile or len(choices) != 1 or (loss := choices.pop())[0] in self.region:
             return None
 

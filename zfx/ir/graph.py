@@ -4,6 +4,7 @@ import bisect
 import itertools
 import math
 import operator
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -19,8 +20,10 @@ from zfx.ir.values import Info, Phase, Result, Value
 SIZE_NAMESPACE = {"math": math, "torch": torch}
 SURPLUS = "surplus"
 """In a type, how many more rows a rank's experts get than it sends. Only the tensors tell, so no node may use it."""
-TYPICAL = dict.fromkeys((*COORDINATES.values(), SURPLUS), 0)
-"""Shapes in types are those of the first rank, which has the longest parts, with evenly used experts."""
+KEPT = "kept"
+"""How many tokens a mask keeps. It is the one symbol that forward computes, in a node of this name."""
+TYPICAL = dict.fromkeys((*COORDINATES.values(), SURPLUS), 0) | {KEPT: sys.maxsize}
+"""Shapes in types are those of the first rank, which has the longest parts, with evenly used experts and all tokens."""
 PHASES = list(Phase)
 sources_of = torch_private.input_nodes
 """A node's `all_input_nodes`, for loops over a whole graph. It is no copy, so don't edit the node while you read it."""
@@ -64,6 +67,12 @@ def find(graph: Graph, *targets: Callable[..., Any], phase: Phase | None = None)
     """In the graph's order. It costs only as much as there is to find."""
     calls = (graph.find_nodes(op="call_function", target=target, sort=False) for target in set(targets))
     return sorted(node for nodes in calls for node in nodes if phase is None or phase_of(node) == phase)
+
+
+def symbols_of(graph: Graph) -> dict[str, Node]:
+    """The nodes that give the numbers of which varying sizes are made."""
+    counts = (node for node in find(graph, torch.ops.aten.sym_size.int) if node.name == KEPT)
+    return {node.name: node for node in (*graph.find_nodes(op="placeholder"), *counts) if info(node).result is None}
 
 
 def nodes_in(graph: Graph, phase: Phase) -> list[Node]:

@@ -30,7 +30,7 @@ def size(expression: str, **symbols: int) -> Any:
     """A number computed from the dimensions that vary."""
 
 
-@op(cost=Cost.ROOFLINE)
+@op(cost=Cost.ROOFLINE, removable=True)
 def zeros(shape: Sequence[int], dtype: torch.dtype) -> Any:
     """Zeros on the model's device, for an absent gradient that an op still wants."""
 

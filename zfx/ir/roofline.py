@@ -19,6 +19,7 @@ from zfx.quantized.linear import QUANTIZED_MATMULS
 
 aten = torch.ops.aten
 TOKENS_TO_DWARF_PAGE_FAULTS = 1024  # A weight's matmuls then take about a hundred times as long as its faults.
+LAUNCHES_TO_READ_A_COUNT = 200  # A GPU has to finish its queue first.
 LEFT_FACTOR: dict[Any, int] = {aten.mm.default: 0, aten.bmm.default: 0, aten.addmm.default: 1, aten.baddbmm.default: 1}
 LEFT_FACTOR |= {aten.addmm_.default: 1} | dict.fromkeys(QUANTIZED_MATMULS, 0)
 

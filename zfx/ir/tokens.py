@@ -334,9 +334,9 @@ RULES: dict[str, Callable[[Node], Labels | None]] = {
     name: rule
     for rule, names in {
         _elementwise: (
-            "_to_copy clone detach alias expand masked_fill where zeros_like ones_like full_like gelu gelu_backward "
-            "mish_backward elu_backward leaky_relu_backward softplus_backward hardtanh_backward hardswish "
-            "hardswish_backward hardsigmoid_backward"
+            "_to_copy clone contiguous detach alias expand masked_fill where zeros_like ones_like full_like gelu "
+            "gelu_backward mish_backward elu_backward leaky_relu_backward softplus_backward hardtanh_backward "
+            "hardswish hardswish_backward hardsigmoid_backward"
         ),
         _constant: " ".join(CONSTANTS),
         _matmul: "mm addmm bmm baddbmm",

@@ -22,11 +22,13 @@ from zfx.ir.graph import (
     op_name,
     operands,
     read_by_backward,
+    symbols_of,
     value_of,
 )
 from zfx.ir.mesh import EXPERT
 from zfx.ir.op_table import SPECS, Kind
 from zfx.ir.roofline import flops_of
+from zfx.ir.sizes import sizes_of
 from zfx.ir.values import Phase, Value
 from zfx.lowering.schedule import WRITE_INTO, Action, Instruction, Schedule, fused_pack
 
@@ -222,12 +224,13 @@ class _Writer:
 
     def _into_huge_pages(self, node: Node) -> str:
         value = value_of(node)
-        symbols = [symbol for symbol in self.graph.find_nodes(op="placeholder") if info(symbol).result is None]
-        if value.symbolic_shape and not all(symbol in self.locals for symbol in symbols):
+        names = sorted({name for size in sizes_of(value) for name in size.symbols})
+        symbols = tuple(map(symbols_of(self.graph).get, names))
+        if not all(symbol in self.locals for symbol in symbols):
             return f"{self._kernel(node, node.target)}({self.arguments(node.args, node.kwargs)})"
         shape = f"[{', '.join(map(str, value.symbolic_shape or value.shape))}]"
-        if value.symbolic_shape:
-            shape = f"(lambda {', '.join(s.name for s in symbols)}: {shape})({self.arguments(tuple(symbols), {})})"
+        if symbols:
+            shape = f"(lambda {', '.join(names)}: {shape})({self.arguments(symbols, {})})"
         out = f"{self.constant(self.host and self.host.empty)}({shape}, {self.constant(value.dtype)})"
         if node.target is aten._to_copy.default:
             return f"{out}.copy_({self.text(node.args[0])})"
