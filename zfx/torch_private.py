@@ -566,6 +566,7 @@ def new_symbol(mode: Any, name: str, example: int | float, is_size: bool) -> Any
 
     shapes = mode.shape_env
     create = shapes.create_symbol if is_size else shapes.create_unspecified_symbol
+    example = float(example) if isinstance(example, float) else example
     symbol = create(example, ConstantSource(name), DimDynamic.DYNAMIC)
     return (shapes.create_symfloatnode if type(example) is float else shapes.create_symintnode)(symbol, hint=example)
 
@@ -580,6 +581,25 @@ def symbolic_code(number: Any) -> tuple[str, list[str]]:
 
     expression = number.node.expr
     return PythonPrinter().doprint(expression), sorted(map(str, expression.free_symbols))
+
+
+def is_compound_float(number: Any) -> bool:
+    return type(number) is torch.SymFloat and not number.node.expr.is_Atom
+
+
+def rebind_symbol(number: Any, symbol: Any) -> None:
+    number.node = symbol.node
+
+
+def assumed(mode: Any) -> Sequence[Any]:
+    """What has been assumed of a mode's symbols so far. The list grows."""
+    return mode.shape_env.guards
+
+
+def code_of_assumption(guard: Any) -> str:
+    from torch.utils._sympy.printers import PythonPrinter
+
+    return PythonPrinter().doprint(guard.expr)
 
 
 def expression_of(number: Any) -> Any:

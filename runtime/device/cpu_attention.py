@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -17,6 +18,7 @@ from zfx.ir.attention import by_position
 aten = torch.ops.aten
 FORWARD = aten._scaled_dot_product_flash_attention_for_cpu.default
 BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+HIDES = -1e8  # Models also mask with their dtype's lowest number, or with -1e9.
 CALL_COST = 200_000  # multiply-adds that take as long as one more call
 
 
@@ -34,11 +36,12 @@ class Piece(NamedTuple):
 def pieces(query: Tensor, dropout: float, is_causal: bool, mask: Tensor | None, incoming: Any = None) -> list[Piece]:
     """No two share a key or a query. There are none unless a call for each pays."""
     length, width = query.shape[2], query.shape[1] * query.shape[3]
-    if mask is None or dropout or is_causal or mask.shape[1:] != (1, length, length):
+    if mask is None or dropout or is_causal or mask.shape[-2:] != (length, length):
         return []
-    if mask.numel() * width < 2 * CALL_COST or (incoming is not None and torch_private.is_batched(incoming)):
+    mask = mask[(None,) * (4 - mask.dim())]
+    if len(mask) * length**2 * width < 2 * CALL_COST or (incoming is not None and torch_private.is_batched(incoming)):
         return []
-    return _documents(mask, width) or (_unpadded(mask, width, incoming) if len(mask) == len(query) else [])
+    return _documents(mask, width) or (_unpadded(mask, width, incoming) if mask.shape[:2] == (len(query), 1) else [])
 
 
 def _unpadded(mask: Tensor, width: int, incoming: Tensor | None) -> list[Piece]:
@@ -60,26 +63,39 @@ def _spans(flags: Tensor) -> list[slice]:
 
 def _documents(mask: Tensor, width: int) -> list[Piece]:
     """The blocks of an additive mask that is block-diagonal."""
-    length = mask.shape[2]
-    if mask.diagonal(0, 2, 3).any():
+    least, length = max(HIDES, torch.finfo(mask.dtype).min / 2), mask.shape[2]
+    if not (mask.diagonal(-1, 2, 3) <= least).any():
         return []
-    places = [
-        (slice(None) if len(mask) == 1 else slice(row, row + 1), slice(None), slice(*span))
-        for row, starts in enumerate(mask[:, 0].diagonal(-1, 1, 2))
-        for span in itertools.pairwise((0, *(starts.nonzero()[:, 0] + 1).tolist(), length))
-    ]
-    lengths = [span.stop - span.start for *_, span in places]
-    if (mask.numel() - sum(n * n for n in lengths)) * width < len(places) * CALL_COST:
+    hidden = (mask[:, 0] if mask.shape[1] == 1 else mask.amax(1)).le(least).numpy()
+    spans = [(row, span) for row in range(len(mask)) for span in _blocks(mask[row], hidden[row], least)]
+    saved = len(mask) * length**2 - sum((span.stop - span.start) ** 2 for _, span in spans)
+    if saved * width < len(spans) * CALL_COST:
         return []
-    is_causal = bool(mask.diagonal(1, 2, 3).all())
-    shape = (max(lengths), max(lengths))
-    expected = mask.new_full(shape, -torch.inf).triu_(1) if is_causal else mask.new_zeros(shape)
-    for at, n in zip(places, lengths, strict=True):
-        before, block, after = mask[at][0, 0].tensor_split((at[2].start, at[2].stop), 1)
-        are_hidden = all(not side.numel() or side.amax() == -torch.inf for side in (before, after))
-        if not are_hidden or not torch.equal(block, expected[:n, :n]):
-            return []
-    return [Piece(rows, span, span, is_causal) for rows, _, span in places]
+    found = []
+    for row, span in spans:
+        block = mask[row : row + 1, :, span, span]
+        is_causal = numpy.array_equal(~hidden[row, span, span], numpy.tri(block.shape[2], dtype=bool))
+        is_plain = not any(torch.aminmax(block.tril() if is_causal else block))
+        rows = slice(None) if len(mask) == 1 else slice(row, row + 1)
+        found.append(Piece(rows, span, span, is_plain and is_causal, None if is_plain else block))
+    return found
+
+
+def _blocks(mask: Tensor, hidden: numpy.ndarray, least: float) -> list[slice]:
+    """Of one sequence. No query sees a key of another block."""
+    length, positions = len(hidden), numpy.arange(len(hidden))
+    first = hidden.argmin(1)
+    is_blind = hidden[positions, first]
+    earliest = numpy.minimum.accumulate(numpy.where(is_blind, length, first)[::-1])[::-1]
+    starts = numpy.flatnonzero((earliest >= positions) & ~is_blind & (positions > is_blind.argmin())).tolist()
+    # A query from which a finite number hides all keys attends to all of them.
+    if not starts or ((top := mask.amax(2)).le(least) & top.isfinite()).any():
+        return [slice(0, length)]
+    borders = [0]
+    for start in starts:
+        if hidden[borders[-1] : start, start:].all():
+            borders.append(start)
+    return list(itertools.starmap(slice, itertools.pairwise((*borders, length))))
 
 
 def forward(
@@ -108,7 +124,7 @@ def backward(kernel: Callable[..., Any], *args: Any, **more: Any) -> tuple[Tenso
     if not (found := pieces(tensors[1], dropout_p, is_causal, more.get("attn_mask"), tensors[0])):
         return kernel(*args, **more)
     gradients = tuple(by_position(operand, operand.shape, operand.dtype) for operand in tensors[1:4])
-    for gradient in gradients if found[0].mask is not None else ():
+    for gradient in gradients if any(piece.mask is not None for piece in found) else ():
         gradient.zero_()
     for piece in found:
         queries, keys = piece.queries, piece.keys

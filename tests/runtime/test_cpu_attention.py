@@ -35,9 +35,16 @@ MASKS = {
     "causal": (TWO_ROWS.tril(), SPLIT),
     "bidirectional": (TWO_ROWS, SPLIT),
     "one for all rows": (packed([100, 156]).tril(), 2 * (100**2 + 156**2)),
-    "sliding window": (TWO_ROWS.tril().triu(-50), 2 * LENGTH**2),
+    "sliding window": (TWO_ROWS.tril().triu(-50), SPLIT),
+    "two dimensions": (packed([100, 156]).tril()[0, 0], 2 * (100**2 + 156**2)),
+    "for each head": (TWO_ROWS.tril() & (torch.arange(LENGTH) % torch.arange(5, 9)[:, None, None] != 4), SPLIT),
+    "the lowest number": (torch.where(TWO_ROWS.tril(), 0, torch.finfo().min), SPLIT),
+    "padded at the end": (TWO_ROWS.tril() & (torch.arange(LENGTH) < 230), SPLIT),
+    "padding that sees nothing": (TWO_ROWS.tril() & (torch.arange(LENGTH) < 230)[:, None], SPLIT),
+    "padding that sees all": (torch.where(TWO_ROWS.tril(-1), 0, torch.finfo().min), 2 * LENGTH**2),
+    "a look ahead": (TWO_ROWS.tril() | torch.eye(LENGTH, dtype=torch.bool).roll(1, 1), 2 * LENGTH**2),
     "shared prefix": ((TWO_ROWS | (torch.arange(LENGTH) < 3)).tril(), 2 * LENGTH**2),
-    "biased": (torch.where(TWO_ROWS.tril(), torch.eye(LENGTH).roll(2, 0), -torch.inf), 2 * LENGTH**2),
+    "biased": (torch.where(TWO_ROWS.tril(), torch.eye(LENGTH).roll(2, 0), -torch.inf), SPLIT),
 }
 
 

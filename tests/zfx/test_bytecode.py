@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import inspect
 import runpy
+import sys
 import types
 from pathlib import Path
 
@@ -38,6 +39,34 @@ def test_operands_are_the_objects_that_an_instruction_works_on():
     box = types.SimpleNamespace()
     seen = [step for step in watched(function, box, 5) if step[0] != "GLOBAL"]
     assert seen == [("ITEM", TABLE, "key"), ("CALL", max, 5, 7), ("OPERATE", 1, 7), ("SET_ATTRIBUTE", box)]
+
+
+def test_the_function_of_a_call_can_be_replaced():
+    def original(*args, **kwargs):
+        return 0
+
+    def replacement(*args, **kwargs):
+        return 1
+
+    def function(items):
+        return len(items) + original(items, key=1) + original(*items, **TABLE) + items.count(7) + float(len(items))
+
+    def on_event(frame, event, argument):
+        step = bytecode.steps_of(frame.f_code).get(frame.f_lasti) if event == "opcode" else None
+        if step and step.action.name.startswith("CALL"):
+            is_shifted = bytecode.operands(frame, step.slots)[0] is bytecode.NULL
+            bytecode.replace_operand(frame, step.slots.start + is_shifted, replacement)
+        return on_event
+
+    def on_call(frame, *_):
+        return bytecode.follow(frame, on_event, True) if frame.f_code is function.__code__ else None
+
+    assert {function([1, 2, 3]) for _ in range(100)} == {6}  # Python has now specialized its calls.
+    references = sys.getrefcount(original), sys.getrefcount(replacement)
+    with bytecode.tracing(on_call):
+        results = {function([1, 2, 3]) for _ in range(100)}
+    assert results == {5}
+    assert (sys.getrefcount(original), sys.getrefcount(replacement)) == references
 
 
 def test_an_instruction_with_a_long_argument_is_seen():

@@ -121,7 +121,7 @@ def test_dropout_draws_fresh_masks():
 
 def test_an_attribute_that_changes_at_every_step_ends_tracing():
     def between(model, step):
-        model.temperature = numpy.float64(1 + step)  # It can't be a symbol.
+        model.temperature = numpy.float32(1 + step)  # It can't be a symbol.
 
     model = check_parity(Tunable, vectors, call, steps=20, between=between)
     assert "temperature" in opaque_regions(model)[""].reason

@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch.nn.functional import scaled_dot_product_attention as attention
 from torch.utils.checkpoint import checkpoint
 
 import zfx
@@ -61,6 +62,10 @@ READINGS = {
     "length": (lambda self, y, ids: y[: (ids != 1).sum().item()], 2),
     "bound": (lambda self, y, ids: y[: (ids != 1).sum(), :3], 2),
     "float": (lambda self, y, ids: y * ids.float().mean().item(), 2),
+    "int": (lambda self, y, ids: y[: int((ids != 1).sum())] * float(ids.sum()) / 20, 2),
+    "len": (lambda self, y, ids: y / len(y[ids != 1]), 2),
+    "unique": (lambda self, y, ids: y[(ids * torch.arange(12) // 2).unique()], 2),
+    "runs": (lambda self, y, ids: y[ids.unique_consecutive(return_counts=True)[1]], 2),
     "edited": (edited_before_reading, 2),
     "checkpoint": (lambda self, y, ids: checkpoint(lambda y: y[ids != 1].sin(), y, use_reentrant=False), 2),
 }
@@ -131,6 +136,13 @@ def divides(self, y, ids, n, **_):
         return y
 
 
+def takes_a_logarithm(self, y, ids, n, **_):
+    try:
+        return y * math.log(5 - n)
+    except ValueError:
+        return y
+
+
 NUMBERS = {
     "zero": (divides, None),
     "match": (matches, None),
@@ -144,10 +156,16 @@ NUMBERS = {
     "item": (lambda self, y, ids, **_: y[: self.settings["count"]], 2),
     "global": (lambda self, y, ids, **_: y * GAIN, 2),
     "checkpoint": (lambda self, y, ids, **_: checkpoint(lambda y: (y * self.scale).sin(), y, use_reentrant=False), 2),
-    "exact": (lambda self, y, ids, **_: y * math.cos(self.scale), None),
+    "math": (lambda self, y, ids, n, **_: y[: int(n * 0.7) + 1] * math.cos(self.scale) / float(n), 2),
+    "tensor": (lambda self, y, ids, n, **_: y * torch.tensor([self.scale, n]).prod() / y.new_tensor(n), 2),
+    "noise": (lambda self, y, ids, n, **_: y + torch.zeros_like(y).uniform_(-1 / torch.tensor(n), self.scale), 2),
+    "attention": (lambda self, y, ids, **_: attention(*[y[None, None]] * 3, scale=1 / self.scale), 2),
+    "attention without a kernel": (lambda self, y, ids, **_: attention(y, y, y, scale=1 / self.scale), None),
+    "exact": (lambda self, y, ids, **_: y.abs() ** self.scale / 9, None),
+    "logarithm": (takes_a_logarithm, None),
     "type": (lambda self, y, ids, n, **_: y * n / 9 if type(n) is int else y, None),
     "text": (lambda self, y, ids, n, **_: y * len(f"{n}"), None),
-    "all items": (lambda self, y, ids, **_: y * sum(self.settings.values()) * self.settings["count"] / 99, None),
+    "all items": (lambda self, y, ids, **_: y * sum(self.settings.values()) * self.settings["count"] / 99, 2),
 }
 
 
@@ -163,7 +181,6 @@ def test_a_number_that_changes_becomes_a_symbol(name):
 
     model = check_parity(lambda: Applies(function), batch, loss, steps=9 if traces else 7, between=between)
     assert (type(GAIN), type(model.scale), type(model.settings["count"])) == (float, float, int)
-    assert "isinstance" not in globals()
     if traces:
         assert not opaque_regions(model)
         assert traces_made(model) == traces
@@ -337,6 +354,30 @@ def test_a_trace_waits_until_steps_have_paid_for_it(monkeypatch):
     assert not opaque_regions(model)
 
 
+def test_a_cause_that_keeps_coming_is_paid_for_by_recent_steps(monkeypatch):
+    clock = types.SimpleNamespace(now=0.0)
+    monkeypatch.setattr(ledger, "FREE_CALLS", 10)
+    monkeypatch.setattr(
+        ledger, "time", types.SimpleNamespace(monotonic=lambda: clock.now, thread_time=lambda: clock.now)
+    )
+
+    def steps_that_trace(step_seconds):
+        account, traced = ledger.Ledger(), []
+        for step in range(1200):
+            account.begin_call()
+            if (step < 3 or step % 10 == 0) and account.affords("", "mode", ""):
+                with account.tracing("", "mode", ""):
+                    clock.now += 0.5
+                traced.append(step)
+            clock.now += step_seconds
+        return traced[3:]
+
+    assert steps_that_trace(0.01) == [1010]
+    slower = steps_that_trace(0.2)
+    assert len(slower) > 20
+    assert all(0.5 * sum(start <= step < start + 50 for step in slower) <= 0.15 * 50 * 0.2 for start in slower)
+
+
 def test_a_model_under_a_memory_budget_never_waits_to_be_traced(monkeypatch):
     for name, value in {"FREE_CALLS": 1, "SMALL_CHANGE": 0.0, "SAVED_SHARE": 0.0, "WAITING_SHARE": 0.0}.items():
         monkeypatch.setattr(ledger, name, value)
@@ -400,6 +441,40 @@ def test_a_module_that_changed_too_often_is_tried_again(monkeypatch):
     check_blocks(between, steps=18)
     assert seen[8]
     assert not seen[-1]
+
+
+def test_a_module_whose_cache_grew_a_few_times_is_tried_again(monkeypatch):
+    def grows(self, y, ids):
+        if self.settings["count"] < 7:
+            self.settings["count"] += 1
+        return y
+
+    monkeypatch.setattr(cache, "RETRACE_WINDOW", 8)
+    model, seen = zfx.compile(Applies(grows)), []
+    for _ in range(12):
+        model(torch.ones(3, 4), None).backward()
+        seen.append(bool(opaque_regions(model)))
+    assert seen == [True] * 8 + [False] * 4
+
+
+def test_all_lengths_of_a_packed_batch_become_symbols_at_once():
+    model = zfx.compile(Applies(lambda self, y, ids, offsets, longest: y[:longest] * offsets[-1] * ids.sum()))
+    for tokens, documents, longest in ((9, 3, 4), (9, 3, 5), (9, 4, 5), (8, 4, 5)):
+        ids = torch.ones(1, tokens, dtype=torch.int64)
+        model(torch.ones(7, 4), ids, offsets=torch.arange(documents), longest=longest).backward()
+    assert traces_made(model) == 2
+
+
+def test_explain_names_the_line_that_needs_an_exact_value():
+    def function(self, y, ids, more):
+        y = y * more["rate"]
+        return nn.functional.dropout(y, more["rate"])
+
+    model = zfx.compile(Applies(function))
+    for rate in (0.1, 0.2, 0.3):
+        model(torch.ones(3, 4), None, more={"rate": rate})
+    line = function.__code__.co_firstlineno + 2
+    assert f"1 for more['rate'] ({__file__}:{line})" in " ".join(str(zfx.explain(model)).split())
 
 
 def test_explain_counts_traces_and_names_their_causes():

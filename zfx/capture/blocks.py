@@ -12,10 +12,11 @@ import torch
 
 from zfx import torch_private
 from zfx.capture import bytecode
-from zfx.capture.fakes import SYMBOLIC, Fake
+from zfx.capture.fakes import Fake
 from zfx.capture.guards import Guard, Key, same
 from zfx.capture.interception import Entry
 from zfx.capture.likeness import Likeness
+from zfx.capture.numbers import SYMBOLIC
 from zfx.capture.recorder import Recorder
 from zfx.capture.template import Copy, Template
 from zfx.capture.tracer import Tracer, torch_modes

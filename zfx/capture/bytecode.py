@@ -1,7 +1,7 @@
 """What each bytecode instruction is about to do, and to which objects. All that depends on CPython's version is here.
 
 A trace function is told of each instruction but not of its operands. Those lie in the frame's value stack, at a depth
-that follows from the code alone, and are read from there. Nothing is ever written to a frame.
+that follows from the code alone, and are read from there. Nothing is written there but the function to call.
 """
 
 import contextlib
@@ -206,6 +206,18 @@ def operands(frame: FrameType, slots: slice) -> list[Any]:
         return [objects[index] if word else NULL for index, word in enumerate(words, slots.start or 0)]
     # The lowest bit marks a borrowed reference, and both low bits a plain integer.
     return [ctypes.cast(w & ~1, ctypes.py_object).value if w > 1 and w & 3 != 3 else NULL for w in words]
+
+
+def replace_operand(frame: FrameType, slot: int, value: Any) -> None:
+    """Valid only while the frame waits for its trace function."""
+    words = _WORDS.from_address(_frame_data(frame) + _locals_offset())
+    old, words[slot] = words[slot], id(value)
+    _own(id(value))
+    if not old & 1:  # Otherwise it was borrowed.
+        _disown(old)
+
+
+_own, _disown = (ctypes.PYFUNCTYPE(None, ctypes.c_void_p)((f"Py_{way}Ref", ctypes.pythonapi)) for way in ("Inc", "Dec"))
 
 
 def arguments_of(frame: FrameType) -> list[Any]:

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import traceback
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,8 +14,10 @@ from zfx import torch_private
 from zfx.capture.guards import Guard
 from zfx.capture.identity import Kept, KnowsByIdentity, kept_among
 from zfx.capture.interception import Entry
+from zfx.capture.numbers import can_vary
+from zfx.capture.places import can_be_passed, changed_places, identity_of
 from zfx.capture.snapshot import Snapshot
-from zfx.capture.symbols import Change, Dimension, Numbers, Sizes, can_vary
+from zfx.capture.symbols import Change, Dimension, Numbers, Sizes
 from zfx.capture.trace import Trace, capture
 from zfx.capture.tracer import Weights, torch_modes
 from zfx.capture.trees import Arguments, memory_order
@@ -35,6 +37,16 @@ class Cached:
     key: tuple[Any, ...]
 
 
+@dataclass(frozen=True)
+class _Verdict:
+    """Why a kind of call is opaque."""
+
+    opaque: Opaque
+    failures: int
+    next_attempt: int
+    """At which call of the module. The cause may end, as a warm-up does, so it is tried at ever longer intervals."""
+
+
 class TraceCache:
     def __init__(self, entry: Entry) -> None:
         self.entry = entry
@@ -45,18 +57,19 @@ class TraceCache:
         """Whether its own code was seen to hand tensors to a function from outside torch."""
         self.calls = 0
         self._hooks = [hooks for module in entry.module.modules() for hooks in torch_private.hook_dicts(module)]
-        self._verdicts: dict[Hashable, tuple[Opaque, int]] = {}
-        """Why such a call is opaque, and how many more times it is worth tracing."""
+        self._verdicts: dict[Hashable, _Verdict] = {}
         self._last_verdict: Hashable = None
         self._retraces: dict[Hashable, collections.deque[int]] = {}
         self._shapes_may_vary = self._numbers_may_vary = True
         self._awaited: list[Opaque] = []
         """Refusals inside checkpoints, whose recomputation is still to come. It must run as its forward did."""
-        self._awaited_in = 0
-        """The step to which they belong. Other hooks on saved tensors look like checkpoints, and recompute nothing."""
+        self._step = self._first_of_step = 0
+        """They belong to one step. Other hooks on saved tensors look like checkpoints, and recompute nothing."""
 
     def find(self, arguments: Arguments, weights: Weights) -> tuple[Trace, Sizes] | Opaque:
         self.calls += 1
+        if (step := self.entry.interception.ledger.steps) != self._step:
+            self._awaited, self._step, self._first_of_step = [], step, self.calls
         if arguments.obstacle:
             return Opaque(self.entry.name, arguments.obstacle)
         situation = (self.entry.module.training, torch_modes(weights.device.type), weights.trainable)
@@ -74,14 +87,16 @@ class TraceCache:
 
         hooks = sum(map(len, (*self._hooks, *torch_private.global_hook_dicts())))
         self._last_verdict = (situation[:2], arguments.structure, hooks)
-        opaque, chances = self._verdicts.get(self._last_verdict, (None, SECOND_CHANCES + 1))
-        if opaque is not None and not chances:
-            return opaque
+        verdict = self._verdicts.get(self._last_verdict)
+        if verdict is not None and not self._is_due(verdict):
+            return verdict.opaque
         cause = max(changes, key=lambda change: change.depth) if changes else self._new_kind_of_call(key)
+        cause = replace(cause, source=cause.locate() or cause.source)
+        arguments.set_extras(())
         if changes and not cause.depth and not self._shapes_may_vary and len(similar) >= EXACT_SHAPES_KEPT:
             return Opaque(self.entry.name, "needs the exact shapes of its inputs, and they keep changing")
         if (refusal := self._refusal(cause)) is not None:
-            return refusal
+            return verdict.opaque if verdict and verdict.failures > SECOND_CHANCES else refusal
 
         source = cause.source or (user_line(traceback.walk_stack(None)) if self.traces_made else "")
         try:
@@ -94,7 +109,9 @@ class TraceCache:
             opaque = Opaque(
                 self.entry.name if failure.module is None else failure.module, failure.reason, failure.source
             )
-            self._verdicts[self._last_verdict] = (opaque, chances - 1 if failure.may_pass else 0)
+            failures = max(verdict.failures + 1 if verdict else 1, 0 if failure.may_pass else SECOND_CHANCES + 1)
+            pause = 0 if failures <= SECOND_CHANCES else RETRACE_WINDOW * 4 ** (failures - SECOND_CHANCES - 1)
+            self._verdicts[self._last_verdict] = _Verdict(opaque, failures, self.calls + pause)
             if len(self._verdicts) > VERDICTS_KEPT:
                 del self._verdicts[next(iter(self._verdicts))]
             return opaque
@@ -103,6 +120,12 @@ class TraceCache:
         trace.likely_tangents = next(alike, trace).likely_tangents
         self.cached = [Cached(trace, key), *self.cached[: TRACES_KEPT - 1]]
         return trace, dict(trace.examples)
+
+    def _is_due(self, verdict: _Verdict) -> bool:
+        """A checkpoint's recomputation must run as its forward did, so there a pause ends only when a step begins."""
+        in_checkpoint = torch_private.in_backward() or torch_private.has_saved_tensor_hooks()
+        may_change = verdict.failures <= SECOND_CHANCES or not in_checkpoint or self.calls == self._first_of_step
+        return may_change and self.calls >= verdict.next_attempt
 
     def _new_kind_of_call(self, key: tuple[Any, ...]) -> Change:
         if not self.cached:
@@ -118,8 +141,6 @@ class TraceCache:
     def _refusal(self, cause: Change) -> Opaque | None:
         """Why the call runs eagerly for now."""
         name, in_backward = self.entry.name, torch_private.in_backward()
-        if (step := self.entry.interception.ledger.steps) != self._awaited_in:
-            self._awaited, self._awaited_in = [], step
         if self._awaited:
             refusal = self._awaited.pop() if in_backward else self._awaited[-1]
         else:
@@ -127,7 +148,7 @@ class TraceCache:
             is_frequent = len(retraces) == RETRACE_LIMIT and retraces[-1] - retraces[0] <= RETRACE_WINDOW
             if is_frequent and self.calls - retraces[-1] <= RETRACE_WINDOW:
                 refusal = Opaque(name, f"would be traced again and again, for changes in {cause.label}", cause.source)
-            elif not self.entry.interception.ledger.affords(name):
+            elif not self.entry.interception.ledger.affords(name, cause.label, cause.source):
                 reason = f"waits to be traced for {cause.label}, since compiling has cost more than it saved"
                 refusal = Postponed(name, reason, cause.source)
             else:
@@ -142,11 +163,13 @@ class TraceCache:
         self.traces_made += 1
         dimensions, numbers = self._varying(arguments, similar)
         attempts = [(dimensions, numbers)] + [(dimensions, None)] * bool(dimensions and numbers)
+        if self._shapes_may_vary and self._numbers_may_vary and (packed := _as_packed(arguments, dimensions, numbers)):
+            attempts.insert(0, packed)
         for varying, open_numbers in attempts if dimensions or numbers else ():
             with contextlib.suppress(Untraceable):
                 trace = capture(self.entry, arguments, weights, varying, open_numbers)
                 self._shapes_may_vary &= not trace.is_pinned
-                self._numbers_may_vary &= open_numbers is numbers
+                self._numbers_may_vary &= bool(open_numbers or not numbers)
                 return trace
         trace = capture(self.entry, arguments, weights)
         self._shapes_may_vary &= not dimensions
@@ -163,12 +186,13 @@ class TraceCache:
             # What varies in training varies in evaluation too.
             found = set().union(*signature.dimensions.values()), set(signature.arguments.values())
             if trace in similar:
-                found, changed = signature.differences(arguments), list(trace.guards.before_forward.changes())
+                written = {id(trace.held[position]) for position in trace.flow.written}
+                found, changed = signature.differences(arguments), list(changed_places(trace.guards, written))
                 reads_numbers |= any(can_vary(reading.value) for reading in trace.readings.values())
-            dimensions, positions = dimensions | found[0], positions | found[1]
-            for guard in (*signature.places.values(), *changed):
-                if guard.write is not None and can_vary(guard.value) and can_vary(guard.now()):
-                    places.setdefault(tuple(part if type(part) is str else id(part) for part in guard.read), guard)
+            dimensions |= {dimension for dimension in found[0] if dimension[0] < arguments.own[0]}
+            positions |= {position for position in found[1] if position < arguments.own[1]}
+            for place in (*(place for place in signature.places if can_be_passed(place.now())), *changed):
+                places.setdefault(identity_of(place), place)
         has_numbers = self._numbers_may_vary and (positions or places or reads_numbers)
         numbers = Numbers(positions, list(places.values())) if has_numbers else None
         return dimensions if self._shapes_may_vary else set(), numbers
@@ -191,3 +215,17 @@ class TraceCache:
     def forget_last_verdict(self) -> None:
         """The call failed when run eagerly as well, so the fault lay with its input."""
         self._verdicts.pop(self._last_verdict, None)
+
+
+def _as_packed(
+    arguments: Arguments, dimensions: set[Dimension], numbers: Numbers | None
+) -> tuple[set[Dimension], Numbers] | None:
+    """A packed batch has a number of tokens, a list of offsets and a longest document. If one changes, all will."""
+    known = numbers or Numbers()
+    ranks = {i: x.dim() for i, x in enumerate(arguments.tensors) if not x.dtype.is_floating_point}
+    lengths = {(position, rank - 1) for position, rank in ranks.items() if rank}
+    ints = {position for position, number in enumerate(arguments.numbers) if type(number) is int}
+    has_changed = lengths & dimensions or ints.intersection(known.arguments)
+    if not has_changed or not {1, 2} <= set(ranks.values()) or (lengths <= dimensions and ints <= {*known.arguments}):
+        return None
+    return dimensions | lengths, replace(known, arguments=ints.union(known.arguments))

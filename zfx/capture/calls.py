@@ -16,12 +16,12 @@ import torch
 
 from zfx import torch_private
 from zfx.capture import natives
-from zfx.capture.fakes import SYMBOLIC
 from zfx.capture.guards import ABSENT, outcome
 from zfx.capture.interception import Entry, Interception
 from zfx.capture.kinds import MEMOIZED, SCALARS, Kind, kind_of, native_base
 from zfx.capture.leaks import holds_fakes
 from zfx.capture.natives import Native
+from zfx.capture.numbers import SYMBOLIC
 from zfx.capture.reads import Reads
 from zfx.capture.tensor_uses import COPY_FROM_LISTS, TensorUses, has_tensors, is_tensor, refuse_tensors_in_lists
 from zfx.capture.untraceable import Untraceable
@@ -35,8 +35,10 @@ LOOKUPS = ("get", "__getitem__", "__contains__")
 
 
 class Calls:
-    def __init__(self, reads: Reads, tensors: TensorUses, interception: Interception) -> None:
-        self.reads, self.tensors, self.interception = reads, tensors, interception
+    def __init__(
+        self, reads: Reads, tensors: TensorUses, interception: Interception, example_of: Callable[[Any], Any]
+    ) -> None:
+        self.reads, self.tensors, self.interception, self._example_of = reads, tensors, interception, example_of
         self.has_closure = False
         """Whether the running function has variables of an enclosing one."""
         self._left_inference_mode = torch.is_inference_mode_enabled()
@@ -47,7 +49,9 @@ class Calls:
     def attribute(self, owner: Any, name: str) -> None:
         if is_tensor(owner):
             self.tensors.attribute(owner, name)
-        elif type(owner) in SYMBOLIC and self.reads.guards.by_user and _tells_apart(owner, name):
+        elif (
+            type(owner) in SYMBOLIC and self.reads.guards.by_user and _tells_apart(owner, self._example_of(owner), name)
+        ):
             raise Untraceable(f"reads .{name} of a number that varies")
         else:
             self.reads.attribute(owner, name)
@@ -245,7 +249,7 @@ class Calls:
         value, classes = args
         self.reads.class_of(value)
         is_size = self.reads.guards.by_user and isinstance(value, SYMBOLIC)
-        if is_size and isinstance(torch_private.example_of(value), classes) and not isinstance(value, classes):
+        if is_size and isinstance(self._example_of(value), classes) and not isinstance(value, classes):
             raise Untraceable("asks for the type of a size that varies")
 
     def _abstract(self, base: type, cls: type) -> None:
@@ -280,9 +284,9 @@ class Calls:
         return kind_of(type(value)) is Kind.VALUE or self.reads.is_old(value)
 
 
-def _tells_apart(symbol: Any, name: str) -> bool:
+def _tells_apart(symbol: Any, example: Any, name: str) -> bool:
     """Whether the attribute shows that it is no int or float."""
-    return name == "__class__" or hasattr(type(symbol), name) != hasattr(torch_private.example_of(symbol), name)
+    return name == "__class__" or hasattr(type(symbol), name) != hasattr(example, name)
 
 
 def _with_keywords(function: Any, args: tuple, keywords: tuple[tuple[str, Any], ...]) -> Any:

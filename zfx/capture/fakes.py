@@ -13,13 +13,14 @@ import torch
 from torch.fx.node import map_aggregate
 
 from zfx import torch_private
+from zfx.capture.derived import Derived
+from zfx.capture.numbers import SYMBOLIC
 from zfx.capture.shape_rules import apply_rule, has_rule
 from zfx.capture.untraceable import Untraceable
 from zfx.ir.effects import schema_of
 from zfx.ir.values import Value
 
 aten = torch.ops.aten
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 class Fake(torch.Tensor):
@@ -57,11 +58,11 @@ class _Type:
     """The next one is a copy of this, and so knows what has been worked out about it, such as its contiguity."""
 
 
-def _describe(tensor: torch.Tensor) -> Value:
+def _describe(tensor: torch.Tensor, derived: Derived) -> Value:
     shape = tuple(tensor.shape)
     if all(type(size) is int for size in shape):
         return Value(shape, tensor.dtype)
-    expressions = tuple(str(size) if type(size) is int else torch_private.symbolic_code(size)[0] for size in shape)
+    expressions = tuple(derived.code(size)[0] for size in shape)
     return Value(tuple(map(torch_private.example_of, shape)), tensor.dtype, symbolic_shape=expressions)
 
 
@@ -87,6 +88,7 @@ def _grouped_mm(first: torch.Tensor, second: torch.Tensor, offs: Any = None) -> 
 class Fakes:
     def __init__(self, symbolic: bool) -> None:
         self.mode = torch_private.new_fake_mode(symbolic)
+        self.derived = Derived(self.mode)
         self._types: dict[Hashable, _Type] = {}
         self._made: dict[int, tuple[Fake, _Type]] = {}
         self._empty: dict[Hashable, _Type] = {}
@@ -189,7 +191,7 @@ class Fakes:
         key = (geometry, example.dtype, example.device, example.is_conj(), example.is_neg())
         if key not in self._types:
             torch_private.forget_constant(example)
-            self._types[key] = _Type(example, _describe(example), torch_private.make_shell(Fake, example))
+            self._types[key] = _Type(example, _describe(example, self.derived), torch_private.make_shell(Fake, example))
         return self._types[key]
 
     def _new(self, kind: _Type, base: torch.Tensor | None = None) -> Fake:

@@ -12,19 +12,19 @@ import itertools
 import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
-from types import CellType, CodeType, MethodType, ModuleType
+from types import CellType, MethodType, ModuleType
 from typing import Any
 
 import numpy
 
 from zfx.capture.trees import ATOMS
+from zfx.capture.untraceable import Site, source_of
 
 ABSENT: Any = type("Absent", (), {})()
 Read = tuple[Any, ...]
 """A function and its arguments."""
 Key = tuple[int, Hashable]
 """The `id` of an object, and which part of it is meant."""
-Site = tuple[CodeType, int]
 
 
 @dataclass(slots=True, eq=False)
@@ -42,10 +42,7 @@ class Guard:
 
     @property
     def source(self) -> str:
-        if self.site is None:
-            return ""
-        code, offset = self.site
-        return f"{code.co_filename}:{next(line for _, end, line in code.co_lines() if offset < end and line)}"
+        return source_of(self.site)
 
 
 def same(old: Any, new: Any) -> bool:
@@ -108,12 +105,10 @@ class Guards:
         if (function, args) not in self.answers:
             self.answers[function, args] = Guard((outcome, function, *args), None, None, label, self.site)
 
-    def release(self, symbol: Any) -> bool:
-        """Drops the guards of a place that held a symbol. Gives whether backward reads it."""
-        keys = [key for key, guard in self.places.items() if guard.value is symbol]
-        for key in keys:
-            del self.places[key]
-        return any([self.of_backward.pop(key, None) for key in keys])  # noqa: C419 (all must go)
+    def release(self, key: Key) -> bool:
+        """Drops a guard. Gives whether backward reads its place."""
+        del self.places[key]
+        return self.of_backward.pop(key, None) is not None
 
     def holds_inside(self, symbols: list[Any]) -> bool:
         """Whether one of them is among the guarded contents of a container."""

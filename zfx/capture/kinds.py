@@ -16,7 +16,7 @@ import numpy
 import torch
 
 from zfx import torch_private
-from zfx.capture.fakes import SYMBOLIC
+from zfx.capture.numbers import SYMBOLIC
 
 IMMUTABLE_TYPE = 1 << 8
 Answer = TypeVar("Answer")

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from zfx.capture.fakes import SYMBOLIC, Fake
+from zfx.capture.fakes import Fake
 from zfx.capture.kinds import SCALARS, Kind, kind_of
+from zfx.capture.numbers import SYMBOLIC
 
 
 def holds_fakes(value: Any, old: Container[int]) -> bool:

@@ -21,6 +21,9 @@ WAITING_SHARE = 0.03
 """Of the time of a step that ran eagerly for want of a trace, so that tracing is tried again."""
 SMALL_CHANGE = 1.0
 """So many seconds can always be saved up, and otherwise the cost of the dearest compile."""
+WINDOW, PATIENCE = 50, 1000
+"""A cause that keeps coming back is paid for by the last WINDOW calls alone, or else once in PATIENCE calls."""
+USUAL_TRACES = 2  # for one cause
 
 
 class Ledger:
@@ -38,7 +41,9 @@ class Ledger:
         self._costs: dict[str, float] = {}
         """Of each module's last compile."""
         self._credit, self._share = SMALL_CHANGE, SAVED_SHARE
-        self._since = time.monotonic()
+        self._recent: collections.deque[float] = collections.deque([0.0], maxlen=WINDOW)
+        """What each of the last calls has saved, less what it has spent."""
+        self._last_trace, self._since = 0, time.monotonic()
 
     @staticmethod
     def _heap_is_frozen() -> bool:
@@ -51,13 +56,18 @@ class Ledger:
         now, most = time.monotonic(), max(SMALL_CHANGE, *self._costs.values(), 0.0)
         self._calls += 1
         is_free = self._calls <= FREE_CALLS + 1
-        self._credit = most if is_free else min(self._credit + self._share * (now - self._since), most)
+        saved = self._share * (now - self._since)
+        self._credit = most if is_free else min(self._credit + saved, most)
+        self._recent[-1] = 0.0 if is_free else self._recent[-1] + saved
+        self._recent.append(0.0)
         self._since, self._share = now, SAVED_SHARE
 
-    def affords(self, module: str) -> bool:
+    def affords(self, module: str, cause: str, source: str) -> bool:
         # Eager code may round otherwise, so a run that is to be repeatable can't go by the clock.
         is_priceless = self.saves_memory or torch.are_deterministic_algorithms_enabled()
-        if is_priceless or self._calls <= FREE_CALLS or self._credit >= self._costs.get(module, 0.0):
+        keeps_coming = self.causes[cause, source] >= USUAL_TRACES and self._calls - self._last_trace < PATIENCE
+        credit = min(self._credit, sum(self._recent)) if keeps_coming else self._credit
+        if is_priceless or self._calls <= FREE_CALLS or credit >= self._costs.get(module, 0.0):
             return True
         self._share = WAITING_SHARE
         return False
@@ -65,7 +75,7 @@ class Ledger:
     @contextlib.contextmanager
     def tracing(self, module: str, cause: str, source: str) -> Iterator[None]:
         self.causes[cause, source] += 1
-        self._costs[module] = 0.0
+        self._costs[module], self._last_trace = 0.0, self._calls
         with self.compiling(module, f"tracing {module or 'the model'} for {cause}"):
             yield
 
@@ -88,4 +98,5 @@ class Ledger:
                 gc.enable()
             cost, waited = time.thread_time() - work, time.monotonic() - started
             self._costs[module] = self._costs.get(module, 0.0) + cost
+            self._recent[-1] -= cost
             self._credit, self._since, self.seconds = self._credit - cost, self._since + waited, self.seconds + waited

@@ -16,8 +16,10 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
 from zfx import torch_private
+from zfx.capture.derived import Assumptions
 from zfx.capture.guards import same
-from zfx.capture.symbols import Assumptions, Change, Sizes, Symbols, can_vary, stands_for
+from zfx.capture.numbers import can_vary, stands_for
+from zfx.capture.symbols import Change, Sizes, Symbols
 from zfx.capture.trees import dense
 from zfx.capture.untraceable import user_line
 from zfx.ir import ops

@@ -44,6 +44,8 @@ class Reads:
     def __init__(self, record: Guards, on_tensor: Callable[[torch.Tensor, str], None]) -> None:
         self.guards, self._on_tensor = record, on_tensor
         self.old: dict[int, Any] = {}
+        self.passed: set[int] = set()
+        """The containers that count as arguments, though the code finds them in old places."""
         self.only_code = False
         """While set, the code may look up functions and classes but no data, since it has to see later changes."""
         self.takes_addresses = False
@@ -67,7 +69,7 @@ class Reads:
     # Old objects.
 
     def know(self, value: Any, label: str) -> None:
-        if type(value) in SCALARS or id(value) in self.old or value is ABSENT:
+        if type(value) in SCALARS or id(value) in self.old or id(value) in self.passed or value is ABSENT:
             return
         kind = kind_of(type(value))
         if kind is Kind.TENSOR:

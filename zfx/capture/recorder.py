@@ -12,7 +12,8 @@ from torch.fx import Node
 
 from zfx import torch_private
 from zfx.capture.bytecode import may_catch, untraced
-from zfx.capture.fakes import SYMBOLIC, Fake, Fakes, written_operands
+from zfx.capture.fakes import Fake, Fakes, written_operands
+from zfx.capture.numbers import SYMBOLIC
 from zfx.capture.prelude import Prelude
 from zfx.capture.random_ops import RandomOps
 from zfx.capture.symbols import Symbols
@@ -26,7 +27,8 @@ from zfx.ir.values import Info, Phase, Result, Role, Value
 
 aten = torch.ops.aten
 SAME_AS = {aten._unsafe_view.default: aten.view.default}
-SIZED_BY_DATA = (aten.nonzero.default, aten.repeat_interleave.Tensor, aten.bincount.default)
+UNIQUES = (aten._unique2.default, aten.unique_consecutive.default)
+SIZED_BY_DATA = (aten.nonzero.default, aten.repeat_interleave.Tensor, aten.bincount.default, *UNIQUES)
 """The length of their result depends on values. Its other dimensions don't."""
 COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor")
 
@@ -44,7 +46,8 @@ def _is_inside_try() -> bool:
 @functools.cache
 def _length_of(op: Any) -> Callable[..., int]:
     def length(*args: Any, **kwargs: Any) -> int:
-        return len(op(*args, **kwargs))
+        result = op(*args, **kwargs)
+        return len(result[0] if op in UNIQUES else result)
 
     return length
 
@@ -68,7 +71,7 @@ class Recorder(torch_private.QuickDispatchMode):
         super().__init__()
         self.device = device
         self.fakes = fakes
-        self.symbols = Symbols(self.fakes.mode, self.placeholder)
+        self.symbols = Symbols(fakes.mode, fakes.derived, self.placeholder)
         self.graph, self.end = empty_graph()
         self.phase = Phase.FORWARD
         self.held: list[torch.Tensor] = []
@@ -86,6 +89,8 @@ class Recorder(torch_private.QuickDispatchMode):
         """What copies of a template give."""
         self._module_since: list[tuple[int, str]] = []
         self.random = RandomOps(device)
+        self.scales: dict[float, Any] = {}
+        """The symbol for each number that attention was given in its place."""
 
     # Sources of values.
 
@@ -168,7 +173,7 @@ class Recorder(torch_private.QuickDispatchMode):
 
     def _size(self, number: Any) -> Any:
         if (key := torch_private.expression_of(number)) not in self._codes:
-            self._codes[key] = torch_private.symbolic_code(number)
+            self._codes[key] = self.fakes.derived.code(number)
         expression, symbols = self._codes[key]
         return self.size_node(expression, symbols) if symbols else torch_private.example_of(number)
 
@@ -223,6 +228,15 @@ class Recorder(torch_private.QuickDispatchMode):
             self.failure = Untraceable(f"can't run {func} on fake tensors: {first_line(error)}")
         raise self.failure
 
+    def record_with_examples(self, func: Any, args: tuple) -> Any:
+        """For an op whose result's type doesn't depend on the numbers that it takes. Only its node gets the symbols."""
+        numbers = list(map(self.node_of, args[1:]))
+        with torch_private.without_dispatch_modes():
+            result = self._record(func, (args[0], *map(torch_private.example_of, args[1:])), {})
+        node = self.node_of(result)
+        node.args = (*node.args[: len(node.args) - len(numbers)], *numbers)
+        return result
+
     def _record(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         if func.namespace in ("prim", "profiler"):
             return func(*args, **kwargs)
@@ -251,6 +265,8 @@ class Recorder(torch_private.QuickDispatchMode):
         args = reconcile(func, args, lambda x, dtype: self._record(aten._to_copy.default, (x,), {"dtype": dtype}))
         fake_args, fake_kwargs = _mapped(args, kwargs, self.fake_of)
         node_args, node_kwargs = _mapped(fake_args, fake_kwargs, self.node_of)
+        if self.scales and type(scale := kwargs.get("scale")) is float and scale in self.scales:
+            node_kwargs["scale"] = self.node_of(self.scales[scale])
         if torch.Tag.data_dependent_output in func.tags:
             if (value := self.prelude.read(func, node_args, node_kwargs, self.phase)) is None:
                 raise Untraceable("reads a tensor's value in Python")
@@ -284,10 +300,15 @@ class Recorder(torch_private.QuickDispatchMode):
             plain += [self._record(aten.select.int, (places, 1, axis), {}) for axis in range(index.dim())]
         return plain
 
-    def _sized_by_data(self, func: Any, args: Any, node_args: Any, node_kwargs: Any) -> torch.Tensor:
+    def _sized_by_data(self, func: Any, args: Any, node_args: Any, node_kwargs: Any) -> Any:
         length = self.prelude.read(_length_of(func), node_args, node_kwargs, self.phase, is_size=True)
-        if length is None or (func is aten.bincount.default and args[1:] and args[1] is not None):
+        has_weights = func is aten.bincount.default and args[1:] and args[1] is not None
+        has_dim = func is aten.unique_consecutive.default and args[3:]
+        if length is None or has_weights or has_dim:
             raise Untraceable(f"makes a shape that depends on data ({func})")
+        if func in UNIQUES:  # Kernels differ in what they give for a result that isn't asked for, and nothing reads it.
+            types = (((length,), args[0].dtype), (args[0].shape, torch.int64), ((length,), torch.int64))
+            return tuple(self.empty(shape, dtype, args[0].device) for shape, dtype in types)
         if func is aten.nonzero.default:
             return self.empty((length, args[0].dim()), torch.int64, args[0].device, (1, 0))
         return self.empty((length,), torch.int64 if func is aten.bincount.default else args[0].dtype, args[0].device)

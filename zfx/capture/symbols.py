@@ -1,23 +1,21 @@
 """The sizes and numbers that a trace leaves open, and how a later call fills them in."""
 
-import contextlib
-import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from zfx import torch_private
-from zfx.capture.guards import Guard, Guards, same
+from zfx.capture.derived import Assumptions, Derived
+from zfx.capture.guards import Guard, same
+from zfx.capture.numbers import can_vary, stands_for
 from zfx.capture.trees import Arguments
-from zfx.capture.untraceable import Untraceable
 
 Dimension = tuple[int, int]
 """A tensor's position among a call's tensors, and one of its dimensions."""
 Sizes = dict[str, Any]
 """The value of each symbol in one call, in the order of the graph's placeholders."""
-Assumptions = Callable[[Sequence[Any]], bool]
 
 
 @dataclass(frozen=True)
@@ -26,8 +24,8 @@ class Numbers:
 
     arguments: Collection[int] = ()
     """Positions among a call's numbers."""
-    places: Collection[Guard] = ()
-    """Attributes, items, globals and the like."""
+    places: Sequence[Guard] = ()
+    """Attributes, items, globals and the like, whose numbers and tensors are to count as arguments."""
 
 
 @dataclass(frozen=True)
@@ -38,24 +36,15 @@ class Change:
     source: str = ""
     depth: int = 0
     """How many kinds of check the call had passed."""
-
-
-def can_vary(number: Any) -> bool:
-    """Symbols are real numbers, so they know neither infinity nor the sign of zero."""
-    if type(number) is float:
-        return math.isfinite(number) and repr(number) != "-0.0"
-    return type(number) is int and abs(number) < 1 << 62
-
-
-def stands_for(example: Any, number: Any) -> bool:
-    return type(number) is type(example) and can_vary(number)
+    locate: Callable[[], str] = str
+    """Gives a better source, if there is one. That takes too long to do for each trace that doesn't fit."""
 
 
 class Symbols:
     """Those of a trace that is under way."""
 
-    def __init__(self, mode: Any, declare: Callable[[str, Any], None]) -> None:
-        self._mode, self._declare = mode, declare
+    def __init__(self, mode: Any, derived: Derived, declare: Callable[[str, Any], None]) -> None:
+        self._mode, self._derived, self._declare = mode, derived, declare
         self.made: dict[str, Any] = {}
         self.examples: Sizes = {}
 
@@ -64,12 +53,13 @@ class Symbols:
         symbol = torch_private.new_symbol(self._mode, f"d{len(self.made)}", example, is_size)
         name = torch_private.symbol_name(symbol)
         self.made[name], self.examples[name] = symbol, example
+        self._derived.examples[name] = example
         self._declare(name, symbol)
         return name, symbol
 
     def assumptions(self) -> Assumptions:
         """Whether what the trace has assumed so far holds for other values."""
-        return torch_private.shape_guard(self._mode, list(self.made.values())) if self.made else lambda values: True
+        return self._derived.assumptions(self.made) if self.made else lambda values: True
 
 
 @dataclass
@@ -78,11 +68,14 @@ class Signature:
 
     shapes: list[torch.Size]
     numbers: list[Any]
+    places: Sequence[Guard] = ()
+    """Their values are the call's extra arguments."""
+    extras: Any = ((),)
+    """The structure of those."""
     dimensions: dict[str, list[Dimension]] = field(default_factory=dict)
     """The dimensions that each symbol stands for. Those of equal size share one."""
     arguments: dict[str, int] = field(default_factory=dict)
-    places: dict[str, Guard] = field(default_factory=dict)
-    read_in_backward: list[str] = field(default_factory=list)
+    read_in_backward: list[Guard] = field(default_factory=list)
     """Those of `places`."""
 
     def open_shapes(self, varying: Collection[Dimension], symbols: Symbols) -> list[list[Any]]:
@@ -104,36 +97,17 @@ class Signature:
                 self.arguments[name] = position
         return numbers
 
-    @contextlib.contextmanager
-    def opening_places(self, varying: Collection[Guard], symbols: Symbols, guards: Guards) -> Iterator[None]:
-        """For as long as the block lasts, each place holds a symbol."""
-        lent: list[tuple[str, Any, Guard]] = []
-        try:
-            for place in varying:
-                if place.write is not None and can_vary(number := place.now()):
-                    name, symbol = symbols.new(number)
-                    self.places[name] = Guard(place.read, number, place.write, place.label, place.site)
-                    lent.append((name, symbol, self.places[name]))
-                    place.write(symbol)
-            yield
-        finally:
-            changed = [place for _, symbol, place in lent if place.now() is not symbol]
-            if lent and (changed or guards.holds_inside([symbol for _, symbol, _ in lent])):
-                changed = changed or [lent[0][2]]
-                guards.roll_back()
-                guards.forget()
-            for name, symbol, place in lent:
-                assert place.write is not None
-                place.write(place.value)
-                self.read_in_backward += [name] * guards.release(symbol)
-        if changed:
-            raise Untraceable(f"changes {changed[0].label}, or reads all that lies beside it")
+    def add_extras(self, arguments: Arguments) -> bool:
+        """Gives whether they have the structure that was traced."""
+        if not (self.places or arguments.extras):
+            return True
+        return arguments.set_extras([place.now() for place in self.places]) == self.extras and not arguments.obstacle
 
     def differences(self, arguments: Arguments) -> tuple[set[Dimension], set[int]]:
         """The dimensions and numbers that are other than they were, or are symbols."""
         dimensions = {
             (position, axis)
-            for position, (tensor, shape) in enumerate(zip(arguments.tensors, self.shapes, strict=True))
+            for position, (tensor, shape) in enumerate(zip(arguments.tensors, self.shapes, strict=False))
             for axis, size in enumerate(tensor.shape)
             if size != shape[axis]
         }
@@ -141,7 +115,10 @@ class Signature:
         return dimensions.union(*self.dimensions.values()), numbers.union(self.arguments.values())
 
     def match(self, arguments: Arguments) -> Sizes | Change:
-        """For a call of the same structure. The places come later, as their guards do."""
+        """For a call of the same structure."""
+        if not self.add_extras(arguments):
+            kinds = zip(self.extras[0], arguments.set_extras(arguments.extras)[0], strict=True)
+            return self._change("{}", next((position for position, (a, b) in enumerate(kinds) if a != b), 0), 2)
         tensors, numbers = arguments.tensors, arguments.numbers
         if not (self.dimensions or numbers) and [tensor.shape for tensor in tensors] == self.shapes:
             return {}
@@ -153,17 +130,20 @@ class Signature:
                 sizes[name] = first
                 other_dimensions.difference_update(dimensions)
         if other_dimensions:
-            return Change(f"the shape of {arguments.name_of_tensor(min(other_dimensions)[0])}")
+            return self._change("the shape of {}", arguments.name_of_tensor(min(other_dimensions)[0]), 0)
         for name, position in self.arguments.items():
             if stands_for(self.numbers[position], numbers[position]):
                 sizes[name] = numbers[position]
                 other_numbers.remove(position)
-        return Change(arguments.name_of_number(min(other_numbers)), depth=1) if other_numbers else sizes
+        return self._change("{}", arguments.name_of_number(min(other_numbers)), 1) if other_numbers else sizes
 
     def describe(self, name: str, arguments: Arguments) -> Change | None:
         """What a symbol stands for."""
         if name in self.dimensions:
-            return Change(f"the shape of {arguments.name_of_tensor(self.dimensions[name][0][0])}", depth=3)
-        if name in self.arguments:
-            return Change(arguments.name_of_number(self.arguments[name]), depth=3)
-        return Change(self.places[name].label, self.places[name].source, 3) if name in self.places else None
+            return self._change("the shape of {}", arguments.name_of_tensor(self.dimensions[name][0][0]), 3)
+        return self._change("{}", arguments.name_of_number(self.arguments[name]), 3) if name in self.arguments else None
+
+    def _change(self, label: str, name: str | int, depth: int) -> Change:
+        if isinstance(name, str):
+            return Change(label.format(name), depth=depth)
+        return Change(label.format(self.places[name].label), self.places[name].source, max(depth, 2))

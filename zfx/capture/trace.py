@@ -6,21 +6,22 @@ import functools
 import re
 import weakref
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch.fx import Graph
 
 from zfx import torch_private
-from zfx.capture import prelude
+from zfx.capture import places, prelude
 from zfx.capture.blocks import Blocks, series_of
+from zfx.capture.derived import Assumptions
 from zfx.capture.fakes import Fakes
 from zfx.capture.gradients import Flow
 from zfx.capture.guards import Guards, same
 from zfx.capture.interception import Entry
 from zfx.capture.recorder import Recorder
-from zfx.capture.symbols import Assumptions, Change, Dimension, Numbers, Signature, Sizes, stands_for
+from zfx.capture.symbols import Change, Dimension, Numbers, Signature, Sizes
 from zfx.capture.template import Unshareable
 from zfx.capture.tracer import Tracer, Weights, blame
 from zfx.capture.trees import Arguments, Builder, Outputs, map_tensors, memory_order
@@ -42,6 +43,8 @@ class Trace:
     signature: Signature
     readings: dict[str, prelude.Reading]
     assumptions: Assumptions
+    line_against: Callable[[Sizes], str]
+    """The line whose assumption these values break."""
     examples: Sizes
     """The symbols in the call that was traced."""
     guards: Guards
@@ -88,10 +91,6 @@ class Trace:
             return self._blame_symbol(sizes, self.assumptions, arguments)
         if (guard := self.guards.before_forward.first_change()) is not None:
             return Change(guard.label, guard.source, 2)
-        for name, place in self.signature.places.items():
-            sizes[name] = place.now()
-            if not stands_for(place.value, sizes[name]):
-                return Change(place.label, place.source, 2)
         failed = prelude.check(list(self.readings.values()), arguments.tensors, self.held, sizes)
         if isinstance(failed, Change):
             return failed
@@ -114,7 +113,8 @@ class Trace:
             if not assumptions(list(values.values())):
                 break
         read = (reading.change for reading in self.readings.values() if reading.symbol == name)
-        return self.signature.describe(name, arguments) or next(read)
+        change = self.signature.describe(name, arguments) or next(read)
+        return replace(change, locate=functools.partial(self.line_against, values))
 
     def equals(self, other: "Trace") -> bool:
         ours, theirs = ([f"{n.target}{n.args}{n.kwargs}" for n in trace.graph.nodes] for trace in (self, other))
@@ -123,14 +123,13 @@ class Trace:
         are_alike = ours == theirs and list(self.readings) == list(other.readings)
         return are_alike and same(tuple(self.constants), tuple(other.constants)) and all(tensors)
 
-    def check_before_backward(self, module: str, sizes: Sizes) -> None:
+    def check_before_backward(self, module: str, passed: places.Values) -> None:
         """Checkpointing runs the model's code again in backward, where it would see what has changed since."""
-        places = self.signature.places
-        number = next((places[n] for n in self.signature.read_in_backward if not same(sizes[n], places[n].now())), None)
-        if (change := number or self.guards.before_backward.first_change()) is None:
+        extra = passed.first_change()
+        if (change := extra or self.guards.before_backward.first_change()) is None:
             return
         self.unsteady = Opaque(module, f"reads {change.label} in backward, by when it has changed", change.source)
-        if number or not self.backward_holds():
+        if extra or not self.backward_holds():
             raise ZfxError(
                 f"{change.label} changed between a forward and its backward, which reads it again ({change.source}), "
                 "so the gradients would not be those of that forward. Change it after backward()."
@@ -148,6 +147,7 @@ def capture(
     """Leaves no mark on the model, or raises Untraceable. `data` has the values of tensors that are passed without."""
     if not all(isinstance(mode, torch.device) for mode in torch_private.function_modes()):
         raise Untraceable("is called under a TorchFunctionMode")
+    arguments.set_extras([place.now() for place in numbers.places] if numbers else [])
     new_tracer = functools.partial(_Tracer, entry, weights, varying, numbers)
     try:
         trace = contextvars.copy_context().run(_capture, functools.partial(new_tracer, arguments, data, shares=True))
@@ -182,7 +182,9 @@ def _backward_check(
     reference: "weakref.ref[Trace]", new_tracer: Callable[..., "_Tracer"], given: Arguments, device: str
 ) -> Callable[[], bool]:
     like = {id(t): torch.empty_like(t, device="meta", requires_grad=t.requires_grad) for t in given.tensors}
-    arguments = Arguments(*map_tensors((given.args, given.kwargs), lambda tensor: like[id(tensor)], copy_all=True))
+    *call, extras = map_tensors((given.args, given.kwargs, given.extras), lambda x: like[id(x)], copy_all=True)
+    arguments = Arguments(*call)
+    arguments.set_extras(extras)
     autocast = (device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
 
     def again(trace: Trace, after_forward: Callable[[], None] = lambda: None) -> Trace:
@@ -223,7 +225,9 @@ class _Tracer(Tracer):
         super().__init__(entry, weights, arguments, recorder)
         self.varying, self.numbers, self.after_forward = varying, numbers or Numbers(), after_forward
         recorder.prelude.makes_symbols = numbers is not None
-        self.signature = Signature([tensor.shape for tensor in arguments.tensors], arguments.numbers)
+        extras, shapes = arguments.set_extras(arguments.extras), [tensor.shape for tensor in arguments.tensors]
+        passed = [replace(place, value=places.outline(place.now())) for place in self.numbers.places]
+        self.signature = Signature(shapes, list(arguments.numbers), passed, extras)
         inside = (e for e in entry.interception.entries if shares and e.name.startswith(entry.name) and e is not entry)
         self.blocks = Blocks(self, series_of(inside))
 
@@ -234,9 +238,10 @@ class _Tracer(Tracer):
     def run(self) -> Trace:
         try:
             with self.tracing():
-                call = self._fake_call()
-                with self.signature.opening_places(self.numbers.places, self.recorder.symbols, self.guards):
-                    return self._finish(*self.record(*call))
+                inputs, args, kwargs, extras = self._fake_call()
+                self.watch.reads.passed = places.containers_in(extras)
+                with places.holding(self.signature.places, extras, self.guards, self.signature.read_in_backward):
+                    return self._finish(*self.record(inputs, args, kwargs))
         except Untraceable as failure:
             # Autograd may have refused what it would accept of the blocks' own ops.
             if self.blocks.copies and self.recorder.phase is Phase.BACKWARD:
@@ -247,6 +252,7 @@ class _Tracer(Tracer):
 
     def _finish(self, outputs: Outputs, flow: Flow) -> Trace:
         recorder = self.recorder
+        self.watch.place_assumptions(self.guards.site)
         sizes = [recorder.symbols.made[name] for name in self.signature.dimensions]
         return Trace(
             self.entry.name,
@@ -257,6 +263,7 @@ class _Tracer(Tracer):
             self.signature,
             recorder.prelude.readings,
             recorder.symbols.assumptions(),
+            recorder.fakes.derived.blame(),
             recorder.symbols.examples,
             self.guards,
             list(dict.fromkeys(str(node.args[0]) for node in find(recorder.graph, ops.parameter))),
@@ -266,14 +273,15 @@ class _Tracer(Tracer):
             self.blocks.copies,
         )
 
-    def _fake_call(self) -> tuple[list[torch.Tensor], tuple, dict[str, Any]]:
-        """The fake of each of the call's tensors, and the arguments made with them."""
+    def _fake_call(self) -> tuple[list[torch.Tensor], tuple, dict[str, Any], list[Any]]:
+        """The fake of each of the call's tensors, and the arguments and extras made with them."""
         recorder, tensors = self.recorder, self.arguments.tensors
-        fakes = {}
-        for tensor, shape in zip(tensors, self.signature.open_shapes(self.varying, recorder.symbols), strict=True):
+        fakes, varying = {}, places.with_their_dimensions(self.varying, self.numbers.places, self.arguments)
+        for tensor, shape in zip(tensors, self.signature.open_shapes(varying, recorder.symbols), strict=True):
             fake = fakes[id(tensor)] = recorder.empty(shape, tensor.dtype, tensor.device, memory_order(tensor))
             recorder.placeholder(f"input_{len(fakes) - 1}", fake.requires_grad_(tensor.requires_grad))
-        numbers = iter(self.signature.open_numbers(self.numbers.arguments, recorder.symbols))
-        call = (self.arguments.args, self.arguments.kwargs)
-        args, kwargs = map_tensors(call, lambda tensor: fakes[id(tensor)], copy_all=True, numbers=numbers)
-        return list(fakes.values()), args, kwargs
+        open_numbers = (*self.numbers.arguments, *range(self.arguments.own[1], len(self.arguments.numbers)))
+        numbers = iter(self.signature.open_numbers(open_numbers, recorder.symbols))
+        call = (self.arguments.args, self.arguments.kwargs, self.arguments.extras)
+        args, kwargs, extras = map_tensors(call, lambda tensor: fakes[id(tensor)], copy_all=True, numbers=numbers)
+        return list(fakes.values()), args, kwargs, extras

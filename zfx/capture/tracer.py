@@ -60,7 +60,7 @@ class Tracer:
         self.after_forward: Callable[[], None] = lambda: None
         self.stand_ins: dict[str, torch.Tensor] = {}
         self.stack = [entry.name]
-        self.watch = Watch(entry.interception, weights.names, recorder.fakes.mode.shape_env is not None)
+        self.watch = Watch(entry.interception, weights.names, recorder)
         self.guards = self.watch.guards
 
     # The interception's handler.
@@ -174,6 +174,8 @@ class Tracer:
     @contextlib.contextmanager
     def _in_backward(self) -> Iterator[None]:
         self.after_forward()
+        self.watch.place_assumptions(self.guards.site)
+        self.guards.site = None
         self.watch.reads.begin_backward()
         with self.watch.active():
             yield

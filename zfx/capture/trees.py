@@ -7,17 +7,17 @@ import enum
 import functools
 import operator
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from zfx.capture.fakes import SYMBOLIC, Fake
+from zfx.capture.fakes import Fake
+from zfx.capture.numbers import NUMBERS, SYMBOLIC
 from zfx.capture.untraceable import Untraceable
 
 ATOMS = (type(None), bool, int, float, complex, str, bytes, range, type(...), enum.Enum, torch.dtype, torch.device)
 CALLABLES = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType, functools.partial, torch.nn.Module)
-NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
 RECORDS = (collections.UserDict, collections.UserList, types.SimpleNamespace)
 
 
@@ -119,6 +119,16 @@ def write_back(copies: list[tuple[Any, Any, Any]]) -> None:
         own.update(now) if isinstance(own, dict) else own.extend(now.values())
 
 
+def _leaves(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, enum.Enum) or not (isinstance(value, dict | tuple | list) or _is_record(value)):
+        yield path, value
+        return
+    for key, item in _entries(value).items():
+        yield from _leaves(f"{path}[{key!r}]" if isinstance(key, int | str) else path, item)
+    for name, item in _attributes(value).items():
+        yield from _leaves(f"{path}.{name}", item)
+
+
 class Arguments:
     """A call's distinct tensors, its ints and floats, and a key for all the rest of it."""
 
@@ -132,22 +142,34 @@ class Arguments:
         self.obstacle: str | None = None
         """Why such a call can't be traced."""
         self.structure = (tuple(map(self._key, args)), tuple((name, self._key(item)) for name, item in kwargs.items()))
+        self.own = len(self.tensors), len(self.numbers)
+        """How many of the tensors and of the numbers the caller has passed."""
+        self.extras: Sequence[Any] = ()
+
+    def set_extras(self, values: Sequence[Any]) -> Any:
+        """Counts these as passed after the caller's own, in the place of any earlier ones. Gives their structure."""
+        if self.extras:
+            self.positions = {key: position for key, position in self.positions.items() if position < self.own[0]}
+            self.tensors, self.numbers, self.obstacle = self.tensors[: self.own[0]], self.numbers[: self.own[1]], None
+        self.extras = values
+        return tuple(map(self._key, values)), *map(memory_order, self.tensors[self.own[0] :] * (not self.obstacle))
 
     def is_unchanged(self) -> bool:
         now = Arguments(self.args, self.kwargs)
         is_alike = now.structure == self.structure and now.positions == self.positions
         return is_alike and all(map(operator.is_, now.numbers, self.numbers))
 
-    def named(self) -> dict[str, Any]:
-        return {f"argument {i}": item for i, item in enumerate(self.args)} | self.kwargs
+    def _leaves(self) -> Iterator[tuple[str | int, Any]]:
+        """Each with its path, or with its position among the extras."""
+        for name, item in ({f"argument {i}": item for i, item in enumerate(self.args)} | self.kwargs).items():
+            yield from _leaves(name, item)
+        yield from ((position, leaf) for position, item in enumerate(self.extras) for _, leaf in _leaves("", item))
 
-    def name_of_tensor(self, position: int) -> str:
-        """That of the argument which holds it."""
-        wanted = id(self.tensors[position])
-        return next(name for name, item in self.named().items() if wanted in Arguments((item,), {}).positions)
+    def name_of_tensor(self, position: int) -> str | int:
+        return next(name for name, leaf in self._leaves() if leaf is self.tensors[position])
 
-    def name_of_number(self, position: int) -> str:
-        return [name for name, item in self.named().items() for _ in Arguments((item,), {}).numbers][position]
+    def name_of_number(self, position: int) -> str | int:
+        return [name for name, leaf in self._leaves() if type(leaf) in NUMBERS][position]
 
     def _key(self, value: Any) -> Any:
         cls = type(value)

@@ -7,7 +7,7 @@ import sysconfig
 import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass
-from types import FrameType, ModuleType
+from types import CodeType, FrameType, ModuleType
 
 import networkx
 import numpy
@@ -25,6 +25,8 @@ ZFX_FOLDERS = tuple(os.path.dirname(spec.origin or "") + os.sep for spec in _ZFX
 ZFX_MODELS = tuple(f"{ZFX_FOLDERS[0]}{name}{os.sep}" for name in ("cli/demo", "testing"))
 LIBRARY_FOLDERS = _folders(torch, sympy, numpy, networkx)
 STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+Site = tuple[CodeType, int]
+"""An instruction."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,13 @@ def user_line(frames: Iterable[tuple[FrameType, int]]) -> str:
         if is_user_file(frame.f_code.co_filename):
             return f"{frame.f_code.co_filename}:{line}"
     return ""
+
+
+def source_of(site: Site | None) -> str:
+    if site is None:
+        return ""
+    code, offset = site
+    return f"{code.co_filename}:{next(line for _, end, line in code.co_lines() if offset < end and line)}"
 
 
 def line_of(error: BaseException) -> str:

@@ -21,12 +21,15 @@ from zfx import torch_private
 from zfx.capture import bytecode
 from zfx.capture.bytecode import NULL, Action, Step
 from zfx.capture.calls import Calls
-from zfx.capture.fakes import SYMBOLIC, Fake
+from zfx.capture.fakes import Fake
 from zfx.capture.guards import ABSENT, Guard, Guards, Key, same
 from zfx.capture.identity import parameter_for
 from zfx.capture.interception import Entry, Interception
 from zfx.capture.kinds import Kind, kind_of
+from zfx.capture.numbers import SYMBOLIC
 from zfx.capture.reads import Reads
+from zfx.capture.recorder import Recorder
+from zfx.capture.symbolic_calls import SymbolicCalls
 from zfx.capture.tensor_uses import JUDGED_LATER, TensorUses, description, is_tensor
 from zfx.capture.trust import Trust, trust_in
 from zfx.capture.untraceable import Untraceable, first_line, is_zfx_file
@@ -34,22 +37,10 @@ from zfx.capture.untraceable import Untraceable, first_line, is_zfx_file
 INSPECT = (Action.ATTRIBUTE, Action.IDENTITY, Action.OPERATE, Action.CONTAINS, Action.ITEM)
 COPIED = (Kind.DICT, Kind.COLLECTION, Kind.HOLDER, Kind.OBJECT)
 DIVISIONS = ("/", "//", "%")
+FLOOR_DIVISIONS = {
+    getattr(c, n).__code__ for c in (torch.SymInt, torch.SymFloat) for n in ("__floordiv__", "__rfloordiv__")
+}
 SIZE_AS_TEXT = {cls.__repr__.__code__ for cls in (torch.SymInt, torch.SymFloat, torch.SymBool)}
-
-
-class _RangeType(type):
-    def __instancecheck__(cls, value: Any) -> bool:
-        return isinstance(value, range)
-
-    def __call__(cls, *bounds: Any) -> range:
-        if len(bounds) == 3 and isinstance(bounds[1], torch.SymInt) and bounds[2] > 1:
-            start, stop, step = int(bounds[0]), bounds[1], int(bounds[2])
-            return range(start, start + int((stop - start + step - 1) // step) * step, step)
-        return range(*bounds)
-
-
-class _Range(metaclass=_RangeType):
-    """A loop over chunks fixes the number of chunks, where the built-in `range` would fix the length itself."""
 
 
 def _call(function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -57,13 +48,9 @@ def _call(function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> 
     return function(*args, **kwargs)
 
 
-def _isinstance(value: Any, classes: Any) -> bool:
+def _isinstance(example: Any, symbol: Any, classes: Any) -> bool:
     """A symbol passes for the int or float that it stands for."""
-    return _call(isinstance, (torch_private.example_of(value) if type(value) in SYMBOLIC else value, classes), {})
-
-
-FOR_SYMBOLS = {"range": _Range, "isinstance": _isinstance}
-"""While there are symbols, the user's modules have these in place of the built-in ones."""
+    return _call(isinstance, (example, classes), {})
 
 
 def _warning_filters() -> tuple[Any, ...]:
@@ -80,15 +67,16 @@ def _signal_handlers() -> set[CodeType | None]:
 
 
 class Watch:
-    def __init__(self, interception: Interception, weights: Container[int], symbolic: bool) -> None:
+    def __init__(self, interception: Interception, weights: Container[int], recorder: Recorder) -> None:
         self.guards = Guards()
         self.reads = Reads(self.guards, self._on_old_tensor)
         self.tensors = TensorUses(self.reads)
-        self.calls = Calls(self.reads, self.tensors, interception)
+        self.calls = Calls(self.reads, self.tensors, interception, recorder.fakes.derived.example)
         self.failure: Untraceable | None = None
         """The first refusal, in case the model catches it."""
-        self._weights, self._symbolic = weights, symbolic
-        self._lent: list[tuple[dict[str, Any], str]] = []
+        self._weights, self._derived = weights, recorder.fakes.derived
+        self._symbolic_calls = SymbolicCalls(recorder) if recorder.fakes.mode.shape_env is not None else None
+        self.place_assumptions = self._derived.place_assumptions
         self._new_cells: dict[int, types.CellType] = {}
         self._ran_in_forward: set[CodeType] = set()
         self._passes_id = False
@@ -111,8 +99,6 @@ class Watch:
         finally:
             if collects:
                 gc.enable()
-            while self._lent:
-                dict.pop(*self._lent.pop())
 
     def run_forward(self, entry: Entry, args: tuple, kwargs: dict[str, Any]) -> Any:
         bytecode.untraced(self.guard_forward, entry)
@@ -169,10 +155,6 @@ class Watch:
         code, by_user = frame.f_code, trust is Trust.USER
         if not self.guards.in_backward:
             self._ran_in_forward.add(code)
-        for name in FOR_SYMBOLS if self._symbolic and by_user else ():
-            if name in code.co_names and name not in frame.f_globals:
-                frame.f_globals[name] = FOR_SYMBOLS[name]
-                self._lent.append((frame.f_globals, name))
         # A custom backward or a hook runs long after the guards are checked. Checkpointing runs in grad mode.
         runs_late = by_user and code not in self._ran_in_forward and not torch.is_grad_enabled()
         return bytecode.follow(frame, _Frame(self, bytecode.steps_of(code), by_user, runs_late), instructions=True)
@@ -181,6 +163,8 @@ class Watch:
         code, arguments = frame.f_code, bytecode.arguments_of(frame)
         if code in SIZE_AS_TEXT:
             raise Untraceable("turns a size that varies into text")
+        if code in FLOOR_DIVISIONS and any(isinstance(number, float | torch.SymFloat) for number in arguments):
+            raise Untraceable("floor-divides floats that vary")  # torch rounds the quotient first, and Python doesn't.
         if code is torch.SymInt.__hash__.__code__:  # It raises a TypeError, which the code may catch.
             raise Untraceable("uses a number that varies as a key")
         if trust is Trust.UTILITY:  # zfx's own: a weight passes its ops on, and all else would act on the model.
@@ -205,6 +189,8 @@ class Watch:
         if event == "return" and self._sealed is not None:
             self._sealed.close()
             self._sealed = None
+            if type(argument) is torch.SymFloat:
+                self.observe(frame, self._derived.seal, argument)
         return self._in_sealed
 
     def observe(self, frame: FrameType, observer: Callable[..., Any], *args: Any) -> Any:
@@ -241,7 +227,7 @@ class Watch:
             calls.attribute(operands[0], step.detail)
         elif action is Action.CALL or action is Action.CALL_UNPACKED:
             calls.has_closure = frame.f_code.co_freevars not in ((), ("__class__",))
-            return self._call(step, [operand for operand in operands if operand is not NULL])
+            return self._call(frame, step, operands)
         elif action is Action.TEST:
             reads.length(operands[0])
         elif action is Action.SET_ATTRIBUTE:
@@ -275,8 +261,7 @@ class Watch:
         return False
 
     def _global(self, frame: FrameType, name: str) -> None:
-        is_lent = name in FOR_SYMBOLS and frame.f_globals.get(name) is FOR_SYMBOLS[name]
-        if is_lent or self.reads.item(frame.f_globals, name, "").value is ABSENT:
+        if self.reads.item(frame.f_globals, name, "").value is ABSENT:
             self.reads.item(frame.f_builtins, name, "")
 
     def _identity(self, first: Any, second: Any) -> None:
@@ -302,20 +287,29 @@ class Watch:
         else:
             self.reads.lookup(container, key)
 
-    def _call(self, step: Step, operands: list[Any]) -> bool:
-        function, *args = operands
+    def _call(self, frame: FrameType, step: Step, operands: list[Any]) -> bool:
+        function, *args = (operand for operand in operands if operand is not NULL)
         if self._passes_id and function is dict.get and len(args) == 2:
             self.reads.look_up_id(*args)
         self._passes_id = function is id and step.feeds_call
         if function is warnings.warn:  # As by default, it shows once, and again when the filters change.
             self.guards.ask(_warning_filters, (), "the filters for warnings")
-        if step.action is Action.CALL_UNPACKED:
+        if is_unpacked := step.action is Action.CALL_UNPACKED:
             self.reads.use(args[0], deep=False)
-            given = list(args[0]) if isinstance(args[0], tuple | list) else []
-            return self.calls.call(function, given, dict(*args[1:])) or not given
-        names = args.pop() if step.detail is None else step.detail
-        count = len(args) - len(names)
-        return self.calls.call(function, args[:count], dict(zip(names, args[count:], strict=True)))
+            args, keywords = list(args[0]) if isinstance(args[0], tuple | list) else [], dict(*args[1:])
+        else:
+            names = args.pop() if step.detail is None else step.detail
+            count = len(args) - len(names)
+            args, keywords = args[:count], dict(zip(names, args[count:], strict=True))
+        if function is isinstance and self.guards.by_user and args and type(args[0]) in SYMBOLIC:
+            replacement: Any = functools.partial(_isinstance, self._derived.example(args[0]))
+            hands_over = False
+        else:
+            hands_over = self.calls.call(function, args, keywords) or (is_unpacked and not args)
+            replacement = self._symbolic_calls and self._symbolic_calls.replacement(function, args, keywords)
+        if replacement:
+            bytecode.replace_operand(frame, step.slots.start + (operands[0] is NULL), replacement)
+        return hands_over
 
 
 class _Frame:
@@ -334,6 +328,7 @@ class _Frame:
                 watch = self.watch
                 watch.guards.by_user, watch.reads.only_code = self.by_user, self.runs_late
                 if self.by_user:
+                    watch.place_assumptions(watch.guards.site)
                     watch.guards.site = (frame.f_code, frame.f_lasti)
                 self.hands_over = watch.observe(frame, watch.step, frame, step)
         elif event == "return" and argument is not None and frame.f_back is not None:

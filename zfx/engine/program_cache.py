@@ -11,6 +11,7 @@ from torch.fx import Graph
 
 from zfx import torch_private
 from zfx.capture.ledger import Ledger
+from zfx.capture.places import Values
 from zfx.capture.trace import Trace
 from zfx.capture.trees import dense
 from zfx.engine.autograd import Nodes, Sweep
@@ -114,6 +115,7 @@ class Call:
     def __init__(self, compiled: Compiled, call_scope: "CallScope", sizes: dict[str, int], module: str) -> None:
         self.compiled, self.call_scope, self.sizes = compiled, call_scope, sizes
         self.module = module
+        self._read_late = Values(compiled.trace.signature.read_in_backward)
         self.where = f"of {module}" if module else "of the model"
         self.borrowed = {name: call_scope.borrow(name) for name in compiled.borrowed}
         self.rerun: Rerun | None = None
@@ -210,7 +212,7 @@ class Call:
                 f"A tensor that the backward {self.where} needs, {variant.saved_types[min(edited)]}, has been modified "
                 "by an inplace operation. Change a clone of the output, input or buffer, or change it after backward."
             )
-        self.compiled.trace.check_before_backward(self.module, self.sizes)
+        self.compiled.trace.check_before_backward(self.module, self._read_late)
         for bucket, slots in variant.program(Phase.BACKWARD).slots_read.items():
             self._check_unchanged(bucket, slots)
         self._check_named(name for name in variant.borrowed[Phase.BACKWARD] if name not in self.borrowed)

@@ -1,6 +1,7 @@
 """A graph's backward can't be differentiated. So under `create_graph=True` the region's module is run again, eagerly,
 on what its forward saw, and autograd takes the gradients from there."""
 
+import operator
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -56,8 +57,9 @@ class Rerun:
         if self._outputs:
             return
         with torch.autocast(*self._autocast), torch_private.with_torch_function():
-            found = self.engine.trace_cache(self.entry).find(Arguments(*self._call), self.engine.weights)
-            is_same = found == (self.trace, self._sizes)
+            arguments = Arguments(*self._call)
+            found = self.engine.trace_cache(self.entry).find(arguments, self.engine.weights)
+            is_same = found == (self.trace, self._sizes) and all(map(operator.is_, arguments.tensors, self.inputs))
             if not is_same or any(torch_private.version(tensor) != version for tensor, version in self._versions):
                 cause = "its inputs, buffers, mode or settings have changed since"
                 raise no_double_backward(where, cause, "Call torch.autograd.grad before you change them.")
