@@ -25,8 +25,9 @@ from zfx.runtime.comm.rank_sync import digest
 from zfx.runtime.comm.requests import Kind, Request, slots_digest
 from zfx.runtime.device.background import finish_updates, leave_running
 from zfx.runtime.device.cpu_ops import CPU_OPS
-from zfx.runtime.fusion import run_segment
+from zfx.runtime.fusion import expecting, run_segment
 from zfx.runtime.kernels.rows import add_rows
+from zfx.runtime.layouts import likely_calls
 from zfx.runtime.loops import bodies_on
 from zfx.runtime.memory.arena import by_storage
 from zfx.runtime.memory.buffers import Buffer
@@ -52,6 +53,7 @@ class Program:
     ) -> None:
         self.phase, self.store = phase, store
         self.aliases = Aliases(graph)
+        self._likely_calls = functools.partial(likely_calls, graph, phase, store.device.torch_device)
         self.schedule = plan or schedule(graph, phase, self.aliases)
         on_cpu = store.device.torch_device.type == "cpu"
         self.code = generate(graph, self.schedule, self.aliases, CPU_OPS if on_cpu else None, watcher)
@@ -110,7 +112,7 @@ class Program:
             store.sync.announce([*self._entry, *(self._request(node)[0] for node in self._turns_taken)], doing, last)
             for request in self._entry:
                 store.sync.take_turn(request, doing)
-            with self._failing_safely():
+            with self._failing_safely(), expecting(lambda: self._likely_calls(self._sizes)):
                 values += self._coordinates
                 return self._call(values, lent, tangents)
 

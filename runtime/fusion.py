@@ -1,87 +1,56 @@
 """Compiles segments with Inductor when they first run. One that fails runs unfused, and reports say so.
 
-torch.compile takes longer to enter than a small kernel takes to run. So it only picks the kernel for a layout of the
-inputs, and later calls with that layout go straight to the kernel.
+The ranks of a machine need the same kernels at the same moments, so all but one would wait for the compiler. Once one
+kernel isn't in Inductor's cache, each rank therefore builds a share of the program's others, and finds the rest there.
 """
 
+import contextlib
+import gc
 import logging
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any
 
 import torch
 
 from zfx import progress, torch_private
 from zfx.ir.segment import Segment
+from zfx.runtime.layouts import layout_of
+from zfx.torch_private import Kernel
 
 logger = logging.getLogger("zfx")
-MOST_LAYOUTS = 64
+MOST_KERNELS, MOST_LAYOUTS = 8, 64  # for each segment
+
+Calls = Callable[[], Iterable[tuple[Segment, Sequence[Any]]]]
 
 
-class _Call(NamedTuple):
-    kernel: Callable[[list[Any]], Any]
-    arguments: Sequence[Any]
-    results: Sequence[Any]
+class _Kernels:
+    """Those of one segment. Where its sizes are symbolic, one serves many layouts."""
+
+    def __init__(self) -> None:
+        self.built: list[torch_private.Built] = []
+        self.by_layout: dict[tuple, Kernel] = {}
+
+    def find(self, segment: Segment, inputs: Sequence[Any]) -> tuple[Kernel, bool]:
+        """Also says whether it had to be compiled."""
+        for built in self.built:
+            if kernel := built.kernel_for(inputs):
+                return kernel, False
+        if len(self.built) == MOST_KERNELS:
+            raise RuntimeError(f"its inputs need more than {MOST_KERNELS} different kernels")
+        with _building():
+            built = torch_private.inductor(segment.module(), inputs, segment.is_symbolic)
+        self.built.append(built)
+        if (kernel := built.kernel_for(inputs)) is None:
+            raise RuntimeError("its kernel doesn't take the inputs for which it was built")
+        return kernel, not built.was_cached
 
 
-class _Compiled:
-    def __init__(self, segment: Segment) -> None:
-        self._function = torch.compile(segment.eager, fullgraph=True, dynamic=segment.is_symbolic, backend=self._build)
-        self._shortcuts: dict[tuple, Callable[[Sequence[Any]], Any]] = {}
-        self._calls: list[_Call] | None = None
-        """While torch.compile runs, the layers beneath it that have returned. The innermost is first."""
-
-    def _build(self, module: torch.fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
-        with progress.working("building fused kernels, which later runs find on disk"):
-            kernel = torch_private.inductor(module, examples)
-        torch_private.wrap_generated_code(kernel, self._watched)
-        watched = self._watched(lambda arguments: kernel(*arguments))
-        return lambda *arguments: watched(list(arguments))
-
-    def _watched(self, kernel: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
-        def watched(arguments: list[Any]) -> Any:
-            call = _Call(kernel, tuple(arguments), kernel(arguments))
-            if self._calls is not None:
-                self._calls.append(call)
-            return call.results
-
-        return watched
-
-    def __call__(self, inputs: Sequence[Any]) -> Any:
-        layout = tuple([(x.shape, x.stride(), x.dtype, x.device) if isinstance(x, torch.Tensor) else x for x in inputs])
-        if shortcut := self._shortcuts.get(layout):
-            return shortcut(inputs)
-        inputs = [x.detach() if getattr(x, "requires_grad", False) else x for x in inputs]
-        calls = self._calls = []
-        try:
-            results = self._function(*inputs)
-        finally:
-            self._calls = None
-        if shortcut := next(filter(None, (_shortcut(call, inputs, results) for call in calls)), None):
-            if len(self._shortcuts) == MOST_LAYOUTS:
-                self._shortcuts.clear()
-            self._shortcuts[layout] = shortcut
-        return results
-
-
-def _shortcut(call: _Call, inputs: Sequence[Any], results: Sequence[Any]) -> Callable[[Sequence[Any]], Any] | None:
-    """Repeats a call on other inputs, if all that torch.compile did around the kernel was to add sizes and reorder."""
-    tensors = [(id(x), place) for place, x in enumerate(inputs) if isinstance(x, torch.Tensor)]
-    places, made = dict(tensors), {id(result): place for place, result in enumerate(call.results)}
-    is_known = all(id(argument) in places or type(argument) is int for argument in call.arguments)
-    if len(places) < len(tensors) or not is_known or not all(id(result) in made for result in results):
-        return None
-    sources = [(places[id(x)], None) if id(x) in places else (None, x) for x in call.arguments]
-    kernel, order = call.kernel, [made[id(result)] for result in results]
-
-    def run(inputs: Sequence[Any]) -> Any:
-        outputs = kernel([size if place is None else inputs[place] for place, size in sources])
-        return [outputs[place] for place in order]
-
-    return run
-
-
-_COMPILED: dict[str, _Compiled] = {}
+_KERNELS: dict[str, _Kernels] = defaultdict(_Kernels)
 _REFUSALS: dict[str, str] = {}
+_EXPECTED: ContextVar[Calls | None] = ContextVar("expected", default=None)
 
 
 def refusal(segment: Segment) -> str | None:
@@ -89,16 +58,69 @@ def refusal(segment: Segment) -> str | None:
     return _REFUSALS.get(segment.key)
 
 
-def run_segment(segment: Segment, *inputs: Any) -> Any:
-    if segment.key in _REFUSALS:
-        return segment.eager(*inputs)
-    if segment.key not in _COMPILED:
-        _COMPILED[segment.key] = _Compiled(segment)
+@contextlib.contextmanager
+def expecting(calls: Calls) -> Iterator[None]:
+    """Surrounds a program. `calls` guesses with which inputs it will run its segments."""
+    token = _EXPECTED.set(calls)
     try:
-        return _COMPILED[segment.key](inputs)
-    except torch_private.compile_errors() as error:
+        yield
+    finally:
+        _EXPECTED.reset(token)
+
+
+def run_segment(segment: Segment, *inputs: Any) -> Any:
+    kernel = _KERNELS[segment.key].by_layout.get(layout_of(inputs)) or _choose(segment, inputs)
+    return kernel(inputs) if kernel else segment.eager(*inputs)
+
+
+def _choose(segment: Segment, inputs: Sequence[Any]) -> Kernel | None:
+    # A batch of gradients has no memory that a kernel could read.
+    if segment.key in _REFUSALS or any(isinstance(x, torch.Tensor) and torch_private.is_batched(x) for x in inputs):
+        return None
+    kernels = _KERNELS[segment.key]
+    try:
+        kernel, is_new = kernels.find(segment, inputs)
+    except Exception as error:
         reason = " ".join(f"{type(error).__name__}: {str(error).strip()}".splitlines()[:2]).strip()
         if not _REFUSALS:
             logger.warning("Inductor failed on a segment, which runs unfused; zfx.explain lists them all. %s", reason)
         _REFUSALS[segment.key] = reason
-        return segment.eager(*inputs)
+        kernels.by_layout.clear()
+        return None
+    if len(kernels.by_layout) == MOST_LAYOUTS:
+        kernels.by_layout.clear()
+    kernels.by_layout[layout_of(inputs)] = kernel
+    if is_new:
+        _build_share(segment)
+    return kernel
+
+
+def _build_share(current: Segment) -> None:
+    """No rank waits for another: what it doesn't find on disk later, it builds itself."""
+    rank, ranks = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if ranks == 1 or (calls := _EXPECTED.get()) is None:
+        return
+    _EXPECTED.set(None)
+    with _building():
+        others = [(segment, inputs) for segment, inputs in calls() if segment.key not in (current.key, *_REFUSALS)]
+        for segment, inputs in others[rank::ranks]:
+            with contextlib.suppress(Exception):  # The guess may be at fault, so only a real call is refused.
+                _KERNELS[segment.key].find(segment, inputs)
+
+
+@contextlib.contextmanager
+def _building() -> Iterator[None]:
+    # Inductor makes so many objects that the collector would search the whole heap again and again.
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        with (
+            progress.working("building fused kernels, which later runs find on disk"),
+            torch_private.without_dispatch_modes(),
+            torch.inference_mode(False),
+            torch.no_grad(),
+        ):
+            yield
+    finally:
+        if collects:
+            gc.enable()

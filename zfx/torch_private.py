@@ -12,7 +12,7 @@ import traceback
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch._subclasses.fake_tensor import (
@@ -595,48 +595,93 @@ def example_of(number: Any) -> Any:
     return number.node.hint if isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool) else number
 
 
-def shape_guard(mode: Any, symbols: Sequence[Any]) -> Callable[[Sequence[Any]], bool]:
+def shape_guard(mode: Any, symbols: Sequence[Any], ignore_static: bool = True) -> Callable[[Sequence[Any]], bool]:
     """Whether what the trace assumed of its symbols holds for other values."""
     from torch._dynamo.source import LocalSource
     from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 
-    guards = mode.shape_env.produce_guards(symbols, [LocalSource(f"t{i}") for i in range(len(symbols))])
+    sources = [LocalSource(f"t{i}") for i in range(len(symbols))]
+    guards = mode.shape_env.produce_guards(symbols, sources, ignore_static=ignore_static)
     # torch's own expression joins them without brackets, so that an `or` in one guard overrules those before it.
     code = compile(" and ".join(f"({guard})" for guard in guards) or "True", "<shape guard>", "eval")
     return lambda values: eval(code, SYMPY_INTERP, {"L": {f"t{i}": value for i, value in enumerate(values)}})
 
 
-def inductor(module: torch.fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
-    """torch.compile's default backend."""
+Kernel = Callable[[Sequence[Any]], Sequence[Any]]
+
+
+class Built(NamedTuple):
+    kernel_for: Callable[[Sequence[Any]], Kernel | None]
+    """What runs inputs of this layout, unless they break what Inductor assumed."""
+    was_cached: bool
+
+
+def inductor(module: torch.fx.GraphModule, inputs: Sequence[Any], symbolic: bool) -> Built:
+    """Compiles a pure ATen graph of tensors and ints, which needs no Dynamo. The tensors may be fake."""
+    from torch._dynamo.source import LocalSource
+
+    mode = new_fake_mode(symbolic=True)  # Inductor's caches need a shape environment.
+    fakes = [
+        mode.from_tensor(x.detach(), static_shapes=not symbolic, source=LocalSource(f"t{place}"))
+        if isinstance(x, torch.Tensor)
+        else new_symbol(mode, f"t{place}", operator.index(x), is_size=False)
+        for place, x in enumerate(inputs)
+    ]
+    # The caches keep guards only on symbols that are inputs themselves.
+    sizes = _geometry(fakes)
+    symbols = {n.node.expr: i for i, n in enumerate(sizes) if isinstance(n, torch.SymInt) and n.node.expr.is_Symbol}
+    with module.graph.inserting_before(next(node for node in module.graph.nodes if node.op != "placeholder")):
+        for place in symbols.values():
+            module.graph.placeholder(f"size_{place}")
+    module.recompile()
+    call, was_cached = _compile_fx(module, [*fakes, *(sizes[place] for place in symbols.values())], mode)
+    kinds, holds = _kinds(inputs), shape_guard(mode, fakes, ignore_static=False)
+
+    def kernel_for(examples: Sequence[Any]) -> Kernel | None:
+        if _kinds(examples) != kinds or not holds(examples):
+            return None
+        numbers = [*map(_geometry(examples).__getitem__, symbols.values())]
+        return lambda values: call([*values, *numbers])
+
+    return Built(kernel_for, was_cached)
+
+
+def _geometry(values: Sequence[Any]) -> list[Any]:
+    return [number for x in values if isinstance(x, torch.Tensor) for number in (*x.shape, *x.stride())]
+
+
+def _kinds(values: Sequence[Any]) -> list[Any]:
+    return [(x.dim(), x.dtype, x.device) if isinstance(x, torch.Tensor) else type(x) for x in values]
+
+
+def _compile_fx(module: torch.fx.GraphModule, fakes: list[Any], mode: FakeTensorMode) -> tuple[Any, bool]:
+    """A function of a list, and whether it came from the cache."""
+    from torch._dynamo.convert_frame import compile_lock
+    from torch._guards import TracingContext, tracing
     from torch._inductor import config
-    from torch._inductor.compile_fx import compile_fx
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+    from torch._inductor.output_code import CompiledFxGraph
+
+    was_cached = True
+
+    def compile_missing(*args: Any, **kwargs: Any) -> Any:
+        nonlocal was_cached
+        was_cached = False
+        return compile_fx_inner(*args, **kwargs)
 
     # Inductor takes seconds to try out whether torch's library has code for AVX, which the library can simply tell.
     is_known = config.cpp.vec_isa_ok is None and _has_widest_vectors()
-    with config.patch({"cpp.vec_isa_ok": True} if is_known else {}):
-        kernel: Any = compile_fx(module, examples)
-    return kernel
+    with compile_lock, config.patch({"cpp.vec_isa_ok": True} if is_known else {}), tracing(TracingContext(mode)):
+        compiled: Any = compile_fx(module, fakes, inner_compile=compile_missing)
+    # AOTAutograd's layers take longer to enter than a small kernel takes to run, and a pure graph needs none of them.
+    inner = inspect.unwrap(compiled, stop=lambda layer: isinstance(layer, CompiledFxGraph))
+    call = inner.current_callable if isinstance(inner, CompiledFxGraph) else lambda values: compiled(*values)
+    return call, was_cached
 
 
 def _has_widest_vectors() -> bool:
     """Whether torch's own kernels use the widest vectors of this x86 processor."""
     return torch.backends.cpu.get_cpu_capability() == ("AVX512" if torch.cpu._is_avx512_supported() else "AVX2")
-
-
-def wrap_generated_code(kernel: Callable[..., Any], wrap: Callable[[Any], Any]) -> None:
-    """Wraps the function that Inductor wrote, beneath AOTAutograd's layers. It takes a list, which it empties."""
-    from torch._inductor.output_code import CompiledFxGraph
-
-    graph = inspect.unwrap(kernel, stop=lambda layer: isinstance(layer, CompiledFxGraph))
-    if isinstance(graph, CompiledFxGraph):
-        graph.current_callable = wrap(graph.current_callable)
-
-
-def compile_errors() -> tuple[type[Exception], ...]:
-    """What torch.compile raises when it fails to compile, as opposed to the compiled code failing."""
-    from torch._dynamo import exc
-
-    return exc.TorchDynamoException, exc.FailOnRecompileLimitHit
 
 
 def is_step_tracked(optimizer: torch.optim.Optimizer) -> bool:

@@ -16,7 +16,18 @@ from torch.fx import Graph, Node
 from zfx import torch_private
 from zfx.ir import ops
 from zfx.ir.effects import Aliases, is_pointwise, is_pure, is_view, remove_dead_code
-from zfx.ir.graph import Cursor, add_item, add_node, erase, info, phase_of, sources_of, tensors_in
+from zfx.ir.graph import (
+    SIZE_NAMESPACE,
+    Cursor,
+    add_item,
+    add_node,
+    erase,
+    info,
+    operands,
+    phase_of,
+    sources_of,
+    tensors_in,
+)
 from zfx.ir.pass_spec import declare
 from zfx.ir.segment import Segment
 from zfx.ir.setting import Setting
@@ -55,7 +66,13 @@ def is_fusable(node: Node) -> bool:
 
 
 def _is_float(node: Node) -> bool:
-    return node.target is ops.size and any(map(torch_private.is_float_symbol, node.kwargs))
+    if node.target is not ops.size:
+        return False
+    examples = {name: 2.0 if torch_private.is_float_symbol(name) else 2 for name in node.kwargs}
+    try:
+        return type(eval(operands(node)[0], SIZE_NAMESPACE | examples)) is not int
+    except (ArithmeticError, ValueError):
+        return True
 
 
 @declare(optional=True)
@@ -89,7 +106,8 @@ def _runs(graph: Graph, aliases: Aliases) -> list[dict[Node, None]]:
         movable = node.op == "call_function" and is_pure(node) and aliases.is_stable(node)
         if runs[-1] and phase_of(node) is not phase_of(next(iter(runs[-1]))):
             flush(node)
-        if movable and (is_fusable(node) or (reads_pending and (is_view(node) or node.target is operator.getitem))):
+        is_item = reads_pending and node.target is operator.getitem  # It always joins: a segment can't give a tuple.
+        if is_item or (movable and (is_fusable(node) or (reads_pending and is_view(node)))):
             runs[-1][node] = None
         elif reads_pending and node.target is ops.pack:
             packs.append(node)

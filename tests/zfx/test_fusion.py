@@ -1,17 +1,21 @@
 """`fuse=True`. Inductor takes seconds for each segment, so most cases run the segments as they are."""
 
 import functools
+from collections import Counter, defaultdict
 from unittest import mock
 
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import zfx
 from tests import architectures
 from tests.training import batch_for, check_parity, opaque_regions, seeded
+from zfx import torch_private
 from zfx.ir import ops
 from zfx.runtime import fusion
+from zfx.runtime.layouts import layout_of
 
 
 def segments_of(model):
@@ -139,50 +143,103 @@ def total(model, x):
     return model(x).mean()
 
 
-def test_inductor_compiles_identical_blocks_once_and_lengths_twice():
-    from torch._dynamo.utils import counters
+@pytest.fixture
+def inductor(monkeypatch):
+    """Counts the builds of a process that has no kernels yet."""
+    monkeypatch.setattr(fusion, "_KERNELS", defaultdict(fusion._Kernels))
+    monkeypatch.setattr(fusion, "_REFUSALS", {})
+    monkeypatch.setattr(torch_private, "inductor", mock.Mock(wraps=torch_private.inductor))
+    return torch_private.inductor
 
-    before = counters["stats"]["unique_graphs"]
+
+def stand_in(module, inputs, symbolic, was_cached=False):
+    """Is built at once, and takes only the layout for which it was."""
+    layout, kernel = layout_of(inputs), mock.Mock(side_effect=lambda values: module(*values))
+    return mock.Mock(
+        kernel=kernel, kernel_for=lambda values: kernel if layout_of(values) == layout else None, was_cached=was_cached
+    )
+
+
+def test_inductor_compiles_identical_blocks_once_and_lengths_twice(inductor):
     model = check_parity(Gated, vectors, total, stage=3, fuse=True, steps=6, bucket_size=64)
     segments = segments_of(model)
     distinct = len({segment.key for segment in segments})
     assert distinct <= len(segments) / 2
-    assert 0 < counters["stats"]["unique_graphs"] - before <= 2 * distinct
+    assert 0 < inductor.call_count <= 2 * distinct
     assert not any(map(fusion.refusal, segments))
 
 
-class Reordered(Gated):
-    """Its segments read their inputs out of order, give several results, and use a size as a number."""
+def test_a_kernel_from_the_cache_takes_only_what_inductor_assumed():
+    for _ in range(2):
+        module = make_fx(lambda x: (x.view(-1, 4).sin(),))(torch.empty(6, 10))
+        built = torch_private.inductor(module, [torch.empty(6, 10)], symbolic=True)
+        x = torch.randn(14, 6)
+        torch.testing.assert_close(built.kernel_for([x])([x])[0], x.view(-1, 4).sin())
+        for other in (x[:7], x[:1, :4], x.t(), x.double(), x.to("meta")):
+            assert built.kernel_for([other]) is None
+    assert built.was_cached
 
-    def forward(self, x):
-        for block in self.blocks:
-            first, second = block(x), block(x.flip(0))
-            x = (second.sin() - first) @ block.weight + (first.cos() / x.shape[0]) @ block.weight
-        return x
 
-
-def test_a_known_layout_goes_straight_to_its_kernel(monkeypatch):
-    monkeypatch.setattr("zfx.torch_private.inductor", lambda module, examples: module.forward)
-    monkeypatch.setattr(fusion, "_COMPILED", {})
-    monkeypatch.setattr(fusion, "_shortcut", mock.Mock(wraps=fusion._shortcut))
-    model, reference = zfx.compile(seeded(Reordered), fuse=True), seeded(Reordered)
-    detours = []
+def test_a_known_layout_goes_straight_to_its_kernel(inductor, monkeypatch):
+    inductor.side_effect = stand_in
+    monkeypatch.setattr(fusion, "_choose", mock.Mock(wraps=fusion._choose))
+    model, detours = zfx.compile(Gated(), fuse=True), []
     for rows in (3, 5, 7, 5, 7):
-        x = torch.randn(rows, 8)
-        for subject in (model, reference):
-            subject(x).square().sum().backward()
-        torch.testing.assert_close(*([p.grad.clone() for p in subject.parameters()] for subject in (model, reference)))
-        detours.append(fusion._shortcut.call_count)
+        model(torch.randn(rows, 8)).sum().backward()
+        detours.append(fusion._choose.call_count)
     assert 0 < detours[1] < detours[2] == detours[-1]
 
 
-def test_a_segment_that_fails_to_compile_runs_unfused_and_is_reported(monkeypatch, caplog):
-    def no_compiler(graph, inputs):
-        raise OSError("no C++ compiler")
+def test_a_batch_of_gradients_passes_the_kernels_by(inductor):
+    built = []
+    inductor.side_effect = lambda *arguments: built.append(stand_in(*arguments)) or built[-1]
+    model, x = zfx.compile(Gated(), fuse=True), torch.randn(3, 8, requires_grad=True)
+    expected = torch.autograd.grad(model(x), x, torch.ones(3, 8))[0]
+    batch = torch.autograd.grad(model(x), x, torch.ones(2, 3, 8), is_grads_batched=True)[0]
+    torch.testing.assert_close(batch[1], expected)
+    assert not any(torch_private.is_batched(x) for each in built for call in each.kernel.mock_calls for x in call[1][0])
 
-    monkeypatch.setattr("zfx.torch_private.inductor", no_compiler)
-    monkeypatch.setattr(fusion, "_COMPILED", {})
-    monkeypatch.setattr(fusion, "_REFUSALS", {})
+
+class Awkward(Gated):
+    """A float follows from a size, and one of an op's results is changed in place."""
+
+    def forward(self, x):
+        x = self.blocks[0](x).sin() * x.shape[0] ** -0.5
+        return self.blocks[1](nn.functional.layer_norm(x.cos() * x.shape[0], (8,)).add_(1))
+
+
+def test_segments_take_no_floats_and_give_no_tuples(inductor):
+    inductor.side_effect = stand_in
+    check_parity(Awkward, vectors, total, fuse=True, tolerance=1e-4)
+    inputs = {type(x) for call in inductor.mock_calls for x in call.args[1]}
+    outputs = [call.args[0].graph.output_node().args[0] for call in inductor.mock_calls]
+    assert inputs == {torch.Tensor, int}
+    assert not any(isinstance(node.meta["zfx"].result, tuple) for nodes in outputs for node in nodes)
+
+
+@pytest.mark.parametrize("was_cached", [False, True])
+def test_the_ranks_of_a_machine_each_build_a_share_of_what_is_not_on_disk(inductor, monkeypatch, was_cached):
+    def built_ahead(rank):
+        monkeypatch.setenv("LOCAL_RANK", str(rank))
+        fusion._KERNELS.clear()
+        inductor.reset_mock()
+        architectures.loss(model, architectures.text(torch.Generator())).backward()
+        kernels = [built.kernel for each in fusion._KERNELS.values() for built in each.built]
+        assert all(kernel.called for kernel in kernels), "a layout was guessed wrong"
+        ahead = [call.args[0].code for call in inductor.mock_calls if type(call.args[1][0]) is not torch.Tensor]
+        return Counter(ahead), len(kernels)
+
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    inductor.side_effect = functools.partial(stand_in, was_cached=was_cached)
+    model = zfx.compile(architectures.build("llama", num_hidden_layers=1), fuse=True)
+    (first, count), (second, _) = built_ahead(0), built_ahead(1)
+    # Both build the first kernel of forward, and that of backward.
+    assert first.total() + second.total() == (0 if was_cached else count - 2)
+    assert was_cached or first != second
+
+
+def test_a_segment_that_fails_to_compile_runs_unfused_and_is_reported(inductor, caplog):
+    inductor.side_effect = OSError("no C++ compiler")
     model = check_parity(Gated, lambda *_: batch_for(vectors, 0, 0), total, fuse=True)
     assert not opaque_regions(model)
     assert "no C++ compiler" in str(zfx.explain(model))

@@ -22,9 +22,13 @@ class Segment:
         self.key = hashlib.blake2b(repr((code, shapes)).encode(), digest_size=6).hexdigest()
         """Equal for segments that do the same, as those of identical blocks do."""
 
+    def module(self) -> GraphModule:
+        """A new one, which its user may change."""
+        return GraphModule(torch.nn.Module(), copy_graph(self.graph))
+
     @cached_property
     def eager(self) -> Callable[..., tuple[Any, ...]]:
-        return GraphModule(torch.nn.Module(), copy_graph(self.graph)).forward
+        return self.module().forward
 
     def __repr__(self) -> str:
         return f"segment_{self.key}"

@@ -130,8 +130,7 @@ def test_slow_kernels_are_named(monkeypatch):
 
 
 def test_a_segment_that_inductor_refuses_is_named_with_its_reason(monkeypatch):
-    monkeypatch.setattr(torch, "compile", lambda function, **options: function)
-    monkeypatch.setattr("zfx.runtime.fusion._COMPILED", {})
+    monkeypatch.setattr("zfx.runtime.executor.run_segment", lambda segment, *inputs: segment.eager(*inputs))
     model = trained(Stack(depth=1), fuse=True)
     assert "Not fused" not in str(zfx.explain(model))
     monkeypatch.setattr(last_step, "refusal", lambda segment: "no C++ compiler")
