@@ -1,7 +1,7 @@
 """Compiles segments with Inductor when they first run. One that fails runs unfused, and reports say so.
 
 The ranks of a machine need the same kernels at the same moments, so all but one would wait for the compiler. Once one
-kernel isn't in Inductor's cache, each rank therefore builds a share of the program's others, and finds the rest there.
+kernel isn't in Inductor's cache, each rank therefore builds a share of the program's kernels, and finds the rest there.
 """
 
 import contextlib
@@ -33,19 +33,17 @@ class _Kernels:
         self.built: list[torch_private.Built] = []
         self.by_layout: dict[tuple, Kernel] = {}
 
-    def find(self, segment: Segment, inputs: Sequence[Any]) -> tuple[Kernel, bool]:
-        """Also says whether it had to be compiled."""
+    def find(self, segment: Segment, inputs: Sequence[Any], only_cached: bool = False) -> Kernel:
         for built in self.built:
-            if kernel := built.kernel_for(inputs):
-                return kernel, False
+            if kernel := built(inputs):
+                return kernel
         if len(self.built) == MOST_KERNELS:
             raise RuntimeError(f"its inputs need more than {MOST_KERNELS} different kernels")
         with _building():
-            built = torch_private.inductor(segment.module(), inputs, segment.is_symbolic)
-        self.built.append(built)
-        if (kernel := built.kernel_for(inputs)) is None:
+            self.built.append(torch_private.inductor(segment.module(), inputs, segment.is_symbolic, only_cached))
+        if (kernel := self.built[-1](inputs)) is None:
             raise RuntimeError("its kernel doesn't take the inputs for which it was built")
-        return kernel, not built.was_cached
+        return kernel
 
 
 _KERNELS: dict[str, _Kernels] = defaultdict(_Kernels)
@@ -79,7 +77,7 @@ def _choose(segment: Segment, inputs: Sequence[Any]) -> Kernel | None:
         return None
     kernels = _KERNELS[segment.key]
     try:
-        kernel, is_new = kernels.find(segment, inputs)
+        kernel = _find_together(segment, inputs)
     except Exception as error:
         reason = " ".join(f"{type(error).__name__}: {str(error).strip()}".splitlines()[:2]).strip()
         if not _REFUSALS:
@@ -90,22 +88,21 @@ def _choose(segment: Segment, inputs: Sequence[Any]) -> Kernel | None:
     if len(kernels.by_layout) == MOST_LAYOUTS:
         kernels.by_layout.clear()
     kernels.by_layout[layout_of(inputs)] = kernel
-    if is_new:
-        _build_share(segment)
     return kernel
 
 
-def _build_share(current: Segment) -> None:
-    """No rank waits for another: what it doesn't find on disk later, it builds itself."""
+def _find_together(segment: Segment, inputs: Sequence[Any]) -> Kernel:
+    """No rank depends on another: what it doesn't find on disk, it builds itself."""
     rank, ranks = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    if ranks == 1 or (calls := _EXPECTED.get()) is None:
-        return
-    _EXPECTED.set(None)
-    with _building():
-        others = [(segment, inputs) for segment, inputs in calls() if segment.key not in (current.key, *_REFUSALS)]
-        for segment, inputs in others[rank::ranks]:
-            with contextlib.suppress(Exception):  # The guess may be at fault, so only a real call is refused.
-                _KERNELS[segment.key].find(segment, inputs)
+    if ranks > 1 and (calls := _EXPECTED.get()):
+        with contextlib.suppress(torch_private.NotCached):
+            return _KERNELS[segment.key].find(segment, inputs, only_cached=True)
+        _EXPECTED.set(None)
+        with _building():
+            for other, fakes in [call for call in calls() if call[0].key not in _REFUSALS][rank::ranks]:
+                with contextlib.suppress(Exception):  # The guess may be at fault, so only a real call is refused.
+                    _KERNELS[other.key].find(other, fakes)
+    return _KERNELS[segment.key].find(segment, inputs)
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ import traceback
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from types import FrameType
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch._subclasses.fake_tensor import (
@@ -608,15 +608,15 @@ def shape_guard(mode: Any, symbols: Sequence[Any], ignore_static: bool = True) -
 
 
 Kernel = Callable[[Sequence[Any]], Sequence[Any]]
+Built = Callable[[Sequence[Any]], Kernel | None]
+"""Gives what runs inputs of one layout, unless they break what Inductor assumed."""
 
 
-class Built(NamedTuple):
-    kernel_for: Callable[[Sequence[Any]], Kernel | None]
-    """What runs inputs of this layout, unless they break what Inductor assumed."""
-    was_cached: bool
+class NotCached(Exception):
+    pass
 
 
-def inductor(module: torch.fx.GraphModule, inputs: Sequence[Any], symbolic: bool) -> Built:
+def inductor(module: torch.fx.GraphModule, inputs: Sequence[Any], symbolic: bool, only_cached: bool = False) -> Built:
     """Compiles a pure ATen graph of tensors and ints, which needs no Dynamo. The tensors may be fake."""
     from torch._dynamo.source import LocalSource
 
@@ -634,7 +634,7 @@ def inductor(module: torch.fx.GraphModule, inputs: Sequence[Any], symbolic: bool
         for place in symbols.values():
             module.graph.placeholder(f"size_{place}")
     module.recompile()
-    call, was_cached = _compile_fx(module, [*fakes, *(sizes[place] for place in symbols.values())], mode)
+    call = _compile_fx(module, [*fakes, *(sizes[place] for place in symbols.values())], mode, only_cached)
     kinds, holds = _kinds(inputs), shape_guard(mode, fakes, ignore_static=False)
 
     def kernel_for(examples: Sequence[Any]) -> Kernel | None:
@@ -643,7 +643,7 @@ def inductor(module: torch.fx.GraphModule, inputs: Sequence[Any], symbolic: bool
         numbers = [*map(_geometry(examples).__getitem__, symbols.values())]
         return lambda values: call([*values, *numbers])
 
-    return Built(kernel_for, was_cached)
+    return kernel_for
 
 
 def _geometry(values: Sequence[Any]) -> list[Any]:
@@ -654,29 +654,24 @@ def _kinds(values: Sequence[Any]) -> list[Any]:
     return [(x.dim(), x.dtype, x.device) if isinstance(x, torch.Tensor) else type(x) for x in values]
 
 
-def _compile_fx(module: torch.fx.GraphModule, fakes: list[Any], mode: FakeTensorMode) -> tuple[Any, bool]:
-    """A function of a list, and whether it came from the cache."""
+def _compile_fx(module: torch.fx.GraphModule, fakes: list[Any], mode: FakeTensorMode, only_cached: bool) -> Any:
+    """Gives a function of a list."""
     from torch._dynamo.convert_frame import compile_lock
     from torch._guards import TracingContext, tracing
     from torch._inductor import config
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
     from torch._inductor.output_code import CompiledFxGraph
 
-    was_cached = True
-
-    def compile_missing(*args: Any, **kwargs: Any) -> Any:
-        nonlocal was_cached
-        was_cached = False
-        return compile_fx_inner(*args, **kwargs)
+    def give_up(*args: Any, **kwargs: Any) -> NoReturn:
+        raise NotCached
 
     # Inductor takes seconds to try out whether torch's library has code for AVX, which the library can simply tell.
     is_known = config.cpp.vec_isa_ok is None and _has_widest_vectors()
     with compile_lock, config.patch({"cpp.vec_isa_ok": True} if is_known else {}), tracing(TracingContext(mode)):
-        compiled: Any = compile_fx(module, fakes, inner_compile=compile_missing)
+        compiled: Any = compile_fx(module, fakes, inner_compile=give_up if only_cached else compile_fx_inner)
     # AOTAutograd's layers take longer to enter than a small kernel takes to run, and a pure graph needs none of them.
     inner = inspect.unwrap(compiled, stop=lambda layer: isinstance(layer, CompiledFxGraph))
-    call = inner.current_callable if isinstance(inner, CompiledFxGraph) else lambda values: compiled(*values)
-    return call, was_cached
+    return inner.current_callable if isinstance(inner, CompiledFxGraph) else lambda values: compiled(*values)
 
 
 def _has_widest_vectors() -> bool:

@@ -1,7 +1,7 @@
 """`fuse=True`. Inductor takes seconds for each segment, so most cases run the segments as they are."""
 
 import functools
-from collections import Counter, defaultdict
+from collections import defaultdict
 from unittest import mock
 
 import pytest
@@ -152,12 +152,10 @@ def inductor(monkeypatch):
     return torch_private.inductor
 
 
-def stand_in(module, inputs, symbolic, was_cached=False):
+def stand_in(module, inputs, symbolic, only_cached):
     """Is built at once, and takes only the layout for which it was."""
     layout, kernel = layout_of(inputs), mock.Mock(side_effect=lambda values: module(*values))
-    return mock.Mock(
-        kernel=kernel, kernel_for=lambda values: kernel if layout_of(values) == layout else None, was_cached=was_cached
-    )
+    return mock.Mock(side_effect=lambda values: kernel if layout_of(values) == layout else None, kernel=kernel)
 
 
 def test_inductor_compiles_identical_blocks_once_and_lengths_twice(inductor):
@@ -170,14 +168,16 @@ def test_inductor_compiles_identical_blocks_once_and_lengths_twice(inductor):
 
 
 def test_a_kernel_from_the_cache_takes_only_what_inductor_assumed():
-    for _ in range(2):
-        module = make_fx(lambda x: (x.view(-1, 4).sin(),))(torch.empty(6, 10))
-        built = torch_private.inductor(module, [torch.empty(6, 10)], symbolic=True)
-        x = torch.randn(14, 6)
-        torch.testing.assert_close(built.kernel_for([x])([x])[0], x.view(-1, 4).sin())
-        for other in (x[:7], x[:1, :4], x.t(), x.double(), x.to("meta")):
-            assert built.kernel_for([other]) is None
-    assert built.was_cached
+    def build(function, only_cached):
+        return torch_private.inductor(make_fx(function)(torch.empty(6, 10)), [torch.empty(6, 10)], True, only_cached)
+
+    x = torch.randn(14, 6)
+    for only_cached in (False, True):
+        built = build(lambda x: (x.view(-1, 4).sin(),), only_cached)
+        torch.testing.assert_close(built([x])([x])[0], x.view(-1, 4).sin())
+        assert not any(built([other]) for other in (x[:7], x[:1, :4], x.t(), x.double(), x.to("meta")))
+    with pytest.raises(torch_private.NotCached):
+        build(lambda x: (x + 17,), only_cached=True)
 
 
 def test_a_known_layout_goes_straight_to_its_kernel(inductor, monkeypatch):
@@ -217,8 +217,13 @@ def test_segments_take_no_floats_and_give_no_tuples(inductor):
     assert not any(isinstance(node.meta["zfx"].result, tuple) for nodes in outputs for node in nodes)
 
 
-@pytest.mark.parametrize("was_cached", [False, True])
-def test_the_ranks_of_a_machine_each_build_a_share_of_what_is_not_on_disk(inductor, monkeypatch, was_cached):
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_the_ranks_of_a_machine_each_build_a_share_of_what_is_not_on_disk(inductor, monkeypatch, is_cached):
+    def build(module, inputs, symbolic, only_cached):
+        if only_cached and not is_cached:
+            raise torch_private.NotCached
+        return stand_in(module, inputs, symbolic, only_cached)
+
     def built_ahead(rank):
         monkeypatch.setenv("LOCAL_RANK", str(rank))
         fusion._KERNELS.clear()
@@ -226,16 +231,15 @@ def test_the_ranks_of_a_machine_each_build_a_share_of_what_is_not_on_disk(induct
         architectures.loss(model, architectures.text(torch.Generator())).backward()
         kernels = [built.kernel for each in fusion._KERNELS.values() for built in each.built]
         assert all(kernel.called for kernel in kernels), "a layout was guessed wrong"
-        ahead = [call.args[0].code for call in inductor.mock_calls if type(call.args[1][0]) is not torch.Tensor]
-        return Counter(ahead), len(kernels)
+        calls = (call.args[:2] for call in inductor.mock_calls)
+        return {(module.code, layout_of(xs)) for module, xs in calls if type(xs[0]) is not torch.Tensor}, len(kernels)
 
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
-    inductor.side_effect = functools.partial(stand_in, was_cached=was_cached)
+    inductor.side_effect = build
     model = zfx.compile(architectures.build("llama", num_hidden_layers=1), fuse=True)
     (first, count), (second, _) = built_ahead(0), built_ahead(1)
-    # Both build the first kernel of forward, and that of backward.
-    assert first.total() + second.total() == (0 if was_cached else count - 2)
-    assert was_cached or first != second
+    assert len(first | second) == len(first) + len(second) == (0 if is_cached else count)
+    assert len(first) - len(second) <= 2
 
 
 def test_a_segment_that_fails_to_compile_runs_unfused_and_is_reported(inductor, caplog):
