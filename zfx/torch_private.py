@@ -622,10 +622,10 @@ def inductor(module: torch.fx.GraphModule, inputs: Sequence[Any], symbolic: bool
 
     mode = new_fake_mode(symbolic=True)  # Inductor's caches need a shape environment.
     fakes = [
-        mode.from_tensor(x.detach(), static_shapes=not symbolic, source=LocalSource(f"t{place}"))
+        mode.from_tensor(x, static_shapes=not symbolic, source=LocalSource(f"t{place}"))
         if isinstance(x, torch.Tensor)
         else new_symbol(mode, f"t{place}", operator.index(x), is_size=False)
-        for place, x in enumerate(inputs)
+        for place, x in enumerate(map(_without_offset, inputs))
     ]
     # The caches keep guards only on symbols that are inputs themselves.
     sizes = _geometry(fakes)
@@ -638,12 +638,20 @@ def inductor(module: torch.fx.GraphModule, inputs: Sequence[Any], symbolic: bool
     kinds, holds = _kinds(inputs), shape_guard(mode, fakes, ignore_static=False)
 
     def kernel_for(examples: Sequence[Any]) -> Kernel | None:
-        if _kinds(examples) != kinds or not holds(examples):
+        if _kinds(examples) != kinds or not holds([*map(_without_offset, examples)]):
             return None
         numbers = [*map(_geometry(examples).__getitem__, symbols.values())]
         return lambda values: call([*values, *numbers])
 
     return kernel_for
+
+
+def _without_offset(x: Any) -> Any:
+    """Where a tensor starts matters only to Triton, which has faster code for those aligned to 16 bytes."""
+    if not isinstance(x, torch.Tensor):
+        return x
+    is_unaligned = x.is_cuda and x.storage_offset() * x.itemsize % 16 != 0
+    return x.as_strided(x.shape, x.stride(), int(is_unaligned)).detach()
 
 
 def _geometry(values: Sequence[Any]) -> list[Any]:

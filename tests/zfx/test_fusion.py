@@ -171,7 +171,7 @@ def test_a_kernel_from_the_cache_takes_only_what_inductor_assumed():
     def build(function, only_cached):
         return torch_private.inductor(make_fx(function)(torch.empty(6, 10)), [torch.empty(6, 10)], True, only_cached)
 
-    x = torch.randn(14, 6)
+    x = torch.randn(15, 6)[1:]
     for only_cached in (False, True):
         built = build(lambda x: (x.view(-1, 4).sin(),), only_cached)
         torch.testing.assert_close(built([x])([x])[0], x.view(-1, 4).sin())
