@@ -618,15 +618,8 @@ class NotCached(Exception):
 
 def inductor(module: torch.fx.GraphModule, inputs: Sequence[Any], symbolic: bool, only_cached: bool = False) -> Built:
     """Compiles a pure ATen graph of tensors and ints, which needs no Dynamo. The tensors may be fake."""
-    from torch._dynamo.source import LocalSource
-
     mode = new_fake_mode(symbolic=True)  # Inductor's caches need a shape environment.
-    fakes = [
-        mode.from_tensor(x, static_shapes=not symbolic, source=LocalSource(f"t{place}"))
-        if isinstance(x, torch.Tensor)
-        else new_symbol(mode, f"t{place}", operator.index(x), is_size=False)
-        for place, x in enumerate(map(_without_offset, inputs))
-    ]
+    fakes = [_example(mode, f"t{place}", x, symbolic) for place, x in enumerate(inputs)]
     # The caches keep guards only on symbols that are inputs themselves.
     sizes = _geometry(fakes)
     symbols = {n.node.expr: i for i, n in enumerate(sizes) if isinstance(n, torch.SymInt) and n.node.expr.is_Symbol}
@@ -638,7 +631,7 @@ def inductor(module: torch.fx.GraphModule, inputs: Sequence[Any], symbolic: bool
     kinds, holds = _kinds(inputs), shape_guard(mode, fakes, ignore_static=False)
 
     def kernel_for(examples: Sequence[Any]) -> Kernel | None:
-        if _kinds(examples) != kinds or not holds([*map(_without_offset, examples)]):
+        if _kinds(examples) != kinds or not holds([*map(_meta, examples)]):
             return None
         numbers = [*map(_geometry(examples).__getitem__, symbols.values())]
         return lambda values: call([*values, *numbers])
@@ -646,12 +639,28 @@ def inductor(module: torch.fx.GraphModule, inputs: Sequence[Any], symbolic: bool
     return kernel_for
 
 
-def _without_offset(x: Any) -> Any:
-    """Where a tensor starts matters only to Triton, which has faster code for those aligned to 16 bytes."""
+def _example(mode: Any, name: str, x: Any, symbolic: bool) -> Any:
+    """The same for a real input and for a fake one, so that both find the same entry in the cache."""
+    from torch._dynamo.source import LocalSource
+
     if not isinstance(x, torch.Tensor):
-        return x
-    is_unaligned = x.is_cuda and x.storage_offset() * x.itemsize % 16 != 0
-    return x.as_strided(x.shape, x.stride(), int(is_unaligned)).detach()
+        return new_symbol(mode, name, operator.index(x), is_size=False)
+    shape, strides = x.shape, x.stride()
+    if symbolic:
+        shape, strides, _ = mode.shape_env.create_symbolic_sizes_strides_storage_offset(_meta(x), LocalSource(name))
+    with mode:
+        return _aligned_like(x, torch.empty_strided(shape, strides, dtype=x.dtype, device=x.device))
+
+
+def _meta(x: Any) -> Any:
+    is_tensor = isinstance(x, torch.Tensor)
+    return _aligned_like(x, torch.empty_strided(x.shape, x.stride(), device="meta")) if is_tensor else x
+
+
+def _aligned_like(x: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    """Where a tensor starts matters only to Triton, which has faster code for those aligned to 16 bytes."""
+    is_aligned = not x.is_cuda or x.storage_offset() * x.itemsize % 16 == 0
+    return new if is_aligned else new.set_(new.untyped_storage(), 1, new.shape, new.stride())
 
 
 def _geometry(values: Sequence[Any]) -> list[Any]:

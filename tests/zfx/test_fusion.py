@@ -1,5 +1,6 @@
 """`fuse=True`. Inductor takes seconds for each segment, so most cases run the segments as they are."""
 
+import contextlib
 import functools
 from collections import defaultdict
 from unittest import mock
@@ -169,7 +170,10 @@ def test_inductor_compiles_identical_blocks_once_and_lengths_twice(inductor):
 
 def test_a_kernel_from_the_cache_takes_only_what_inductor_assumed():
     def build(function, only_cached):
-        return torch_private.inductor(make_fx(function)(torch.empty(6, 10)), [torch.empty(6, 10)], True, only_cached)
+        # One rank builds it from a guess, and another looks it up for a real tensor.
+        with contextlib.nullcontext() if only_cached else torch_private.new_fake_mode(symbolic=False):
+            example = torch.empty(6, 10)
+        return torch_private.inductor(make_fx(function)(torch.empty(6, 10)), [example], True, only_cached)
 
     x = torch.randn(15, 6)[1:]
     for only_cached in (False, True):
