@@ -73,7 +73,7 @@ def run_segment(segment: Segment, *inputs: Any) -> Any:
 
 def _choose(segment: Segment, inputs: Sequence[Any]) -> Kernel | None:
     # A batch of gradients has no memory that a kernel could read.
-    if segment.key in _REFUSALS or any(isinstance(x, torch.Tensor) and torch_private.is_batched(x) for x in inputs):
+    if segment.key in _REFUSALS or not all(torch_private.has_storage(x) for x in inputs if torch.is_tensor(x)):
         return None
     kernels = _KERNELS[segment.key]
     try:

@@ -13,12 +13,12 @@ from zfx.ir import ops
 from zfx.ir.graph import SIZE_NAMESPACE, TYPICAL, find, info, operands
 from zfx.ir.segment import Segment
 from zfx.ir.values import Phase, Result
-from zfx.torch_private import is_batched, new_fake_mode, quiet_fake_tensors
+from zfx.torch_private import has_storage, new_fake_mode, quiet_fake_tensors
 
 
 def layout_of(inputs: Iterable[Any]) -> tuple:
     return tuple(
-        [(x.shape, x.stride(), x.dtype, x.device, is_batched(x)) if isinstance(x, Tensor) else x for x in inputs]
+        [(x.shape, x.stride(), x.dtype, x.device, has_storage(x)) if isinstance(x, Tensor) else x for x in inputs]
     )
 
 

@@ -38,6 +38,7 @@ without_torch_function = torch._C.DisableTorchFunctionSubclass
 with_torch_function = torch._C._EnableTorchFunction
 without_dynamo = torch._disable_dynamo
 without_autocast = torch._C._DisableAutocast
+has_storage = torch._C._has_storage
 no_torch_function = torch._C._disabled_torch_function_impl
 
 TensorBase = torch._C.TensorBase
