@@ -38,6 +38,7 @@ without_torch_function = torch._C.DisableTorchFunctionSubclass
 with_torch_function = torch._C._EnableTorchFunction
 without_dynamo = torch._disable_dynamo
 without_autocast = torch._C._DisableAutocast
+has_storage = torch._C._has_storage
 no_torch_function = torch._C._disabled_torch_function_impl
 
 TensorBase = torch._C.TensorBase
@@ -615,48 +616,105 @@ def example_of(number: Any) -> Any:
     return number.node.hint if isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool) else number
 
 
-def shape_guard(mode: Any, symbols: Sequence[Any]) -> Callable[[Sequence[Any]], bool]:
+def shape_guard(mode: Any, symbols: Sequence[Any], ignore_static: bool = True) -> Callable[[Sequence[Any]], bool]:
     """Whether what the trace assumed of its symbols holds for other values."""
     from torch._dynamo.source import LocalSource
     from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 
-    guards = mode.shape_env.produce_guards(symbols, [LocalSource(f"t{i}") for i in range(len(symbols))])
+    sources = [LocalSource(f"t{i}") for i in range(len(symbols))]
+    guards = mode.shape_env.produce_guards(symbols, sources, ignore_static=ignore_static)
     # torch's own expression joins them without brackets, so that an `or` in one guard overrules those before it.
     code = compile(" and ".join(f"({guard})" for guard in guards) or "True", "<shape guard>", "eval")
     return lambda values: eval(code, SYMPY_INTERP, {"L": {f"t{i}": value for i, value in enumerate(values)}})
 
 
-def inductor(module: torch.fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
-    """torch.compile's default backend."""
+Kernel = Callable[[Sequence[Any]], Sequence[Any]]
+Built = Callable[[Sequence[Any]], Kernel | None]
+"""Gives what runs inputs of one layout, unless they break what Inductor assumed."""
+
+
+class NotCached(Exception):
+    pass
+
+
+def inductor(module: torch.fx.GraphModule, inputs: Sequence[Any], symbolic: bool, only_cached: bool = False) -> Built:
+    """Compiles a pure ATen graph of tensors and ints, which needs no Dynamo. The tensors may be fake."""
+    mode = new_fake_mode(symbolic=True)  # Inductor's caches need a shape environment.
+    fakes = [_example(mode, f"t{place}", x, symbolic) for place, x in enumerate(inputs)]
+    # The caches keep guards only on symbols that are inputs themselves.
+    sizes = _geometry(fakes)
+    symbols = {n.node.expr: i for i, n in enumerate(sizes) if isinstance(n, torch.SymInt) and n.node.expr.is_Symbol}
+    with module.graph.inserting_before(next(node for node in module.graph.nodes if node.op != "placeholder")):
+        for place in symbols.values():
+            module.graph.placeholder(f"size_{place}")
+    module.recompile()
+    call = _compile_fx(module, [*fakes, *(sizes[place] for place in symbols.values())], mode, only_cached)
+    kinds, holds = _kinds(inputs), shape_guard(mode, fakes, ignore_static=False)
+
+    def kernel_for(examples: Sequence[Any]) -> Kernel | None:
+        if _kinds(examples) != kinds or not holds([*map(_meta, examples)]):
+            return None
+        numbers = [*map(_geometry(examples).__getitem__, symbols.values())]
+        return lambda values: call([*values, *numbers])
+
+    return kernel_for
+
+
+def _example(mode: Any, name: str, x: Any, symbolic: bool) -> Any:
+    """The same for a real input and for a fake one, so that both find the same entry in the cache."""
+    from torch._dynamo.source import LocalSource
+
+    if not isinstance(x, torch.Tensor):
+        return new_symbol(mode, name, operator.index(x), is_size=False)
+    shape, strides = x.shape, x.stride()
+    if symbolic:
+        shape, strides, _ = mode.shape_env.create_symbolic_sizes_strides_storage_offset(_meta(x), LocalSource(name))
+    with mode:
+        return _aligned_like(x, torch.empty_strided(shape, strides, dtype=x.dtype, device=x.device))
+
+
+def _meta(x: Any) -> Any:
+    is_tensor = isinstance(x, torch.Tensor)
+    return _aligned_like(x, torch.empty_strided(x.shape, x.stride(), device="meta")) if is_tensor else x
+
+
+def _aligned_like(x: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    """Where a tensor starts matters only to Triton, which has faster code for those aligned to 16 bytes."""
+    is_aligned = not x.is_cuda or x.storage_offset() * x.itemsize % 16 == 0
+    return new if is_aligned else new.set_(new.untyped_storage(), 1, new.shape, new.stride())
+
+
+def _geometry(values: Sequence[Any]) -> list[Any]:
+    return [number for x in values if isinstance(x, torch.Tensor) for number in (*x.shape, *x.stride())]
+
+
+def _kinds(values: Sequence[Any]) -> list[Any]:
+    return [(x.dim(), x.dtype, x.device) if isinstance(x, torch.Tensor) else type(x) for x in values]
+
+
+def _compile_fx(module: torch.fx.GraphModule, fakes: list[Any], mode: FakeTensorMode, only_cached: bool) -> Any:
+    """Gives a function of a list."""
+    from torch._dynamo.convert_frame import compile_lock
+    from torch._guards import TracingContext, tracing
     from torch._inductor import config
-    from torch._inductor.compile_fx import compile_fx
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+    from torch._inductor.output_code import CompiledFxGraph
+
+    def give_up(*args: Any, **kwargs: Any) -> NoReturn:
+        raise NotCached
 
     # Inductor takes seconds to try out whether torch's library has code for AVX, which the library can simply tell.
     is_known = config.cpp.vec_isa_ok is None and _has_widest_vectors()
-    with config.patch({"cpp.vec_isa_ok": True} if is_known else {}):
-        kernel: Any = compile_fx(module, examples)
-    return kernel
+    with compile_lock, config.patch({"cpp.vec_isa_ok": True} if is_known else {}), tracing(TracingContext(mode)):
+        compiled: Any = compile_fx(module, fakes, inner_compile=give_up if only_cached else compile_fx_inner)
+    # AOTAutograd's layers take longer to enter than a small kernel takes to run, and a pure graph needs none of them.
+    inner = inspect.unwrap(compiled, stop=lambda layer: isinstance(layer, CompiledFxGraph))
+    return inner.current_callable if isinstance(inner, CompiledFxGraph) else lambda values: compiled(*values)
 
 
 def _has_widest_vectors() -> bool:
     """Whether torch's own kernels use the widest vectors of this x86 processor."""
     return torch.backends.cpu.get_cpu_capability() == ("AVX512" if torch.cpu._is_avx512_supported() else "AVX2")
-
-
-def wrap_generated_code(kernel: Callable[..., Any], wrap: Callable[[Any], Any]) -> None:
-    """Wraps the function that Inductor wrote, beneath AOTAutograd's layers. It takes a list, which it empties."""
-    from torch._inductor.output_code import CompiledFxGraph
-
-    graph = inspect.unwrap(kernel, stop=lambda layer: isinstance(layer, CompiledFxGraph))
-    if isinstance(graph, CompiledFxGraph):
-        graph.current_callable = wrap(graph.current_callable)
-
-
-def compile_errors() -> tuple[type[Exception], ...]:
-    """What torch.compile raises when it fails to compile, as opposed to the compiled code failing."""
-    from torch._dynamo import exc
-
-    return exc.TorchDynamoException, exc.FailOnRecompileLimitHit
 
 
 def is_step_tracked(optimizer: torch.optim.Optimizer) -> bool:
