@@ -25,11 +25,24 @@ class _Spell:
 
 
 _spell = _Spell()
+seconds = 0.0
+"""All that this process has spent so. Work within other work counts once."""
 
 
 @contextlib.contextmanager
 def working(task: str) -> Iterator[None]:
     """`task` completes "zfx is ..."."""
+    global seconds
+    before, started = seconds, time.monotonic()
+    try:
+        with _announcing(task):
+            yield
+    finally:
+        seconds = before + time.monotonic() - started
+
+
+@contextlib.contextmanager
+def _announcing(task: str) -> Iterator[None]:
     global _spell
     if dist.is_initialized() and dist.get_rank():
         yield

@@ -20,7 +20,9 @@ from tests.zfx.test_fusion import segments_of, uncompiled_segments
 from zfx import progress
 from zfx.capture import cache, ledger
 from zfx.engine import program_cache
+from zfx.engine.compiled_model import Engine
 from zfx.errors import ZfxError
+from zfx.runtime import fusion
 
 SMALL = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2}
@@ -485,6 +487,20 @@ def test_explain_counts_traces_and_names_their_causes():
     assert "4 traces" in text
     for cause in ("the shape of argument 0", "scale", "a value read from a tensor"):
         assert f"1 for {cause} ({__file__}:" in text
+
+
+def test_building_kernels_counts_as_compiling(monkeypatch):
+    def build(segment, inputs):
+        with progress.working("building"):
+            time.sleep(0.05)
+
+    monkeypatch.setattr(fusion, "_choose", build)
+    model = zfx.compile(Applies(lambda self, y, ids: (y * 0.731).sin().cos().exp()), fuse=True)
+    account = Engine.of(model).interception.ledger
+    model(torch.ones(3, 4), None)
+    before = account.seconds
+    model(torch.ones(3, 4), None)
+    assert account.seconds - before >= 0.05
 
 
 def test_only_a_long_compile_is_announced(monkeypatch, caplog):

@@ -96,7 +96,10 @@ class Ledger:
                 gc.unfreeze()
             if collects:
                 gc.enable()
-            cost, waited = time.thread_time() - work, time.monotonic() - started
-            self._costs[module] = self._costs.get(module, 0.0) + cost
-            self._recent[-1] -= cost
-            self._credit, self._since, self.seconds = self._credit - cost, self._since + waited, self.seconds + waited
+            self.charge(module, time.thread_time() - work, time.monotonic() - started)
+
+    def charge(self, module: str, cost: float, waited: float) -> None:
+        """`cost` leaves out the time for which other processes had the core."""
+        self._costs[module] = self._costs.get(module, 0.0) + cost
+        self._recent[-1] -= cost
+        self._credit, self._since, self.seconds = self._credit - cost, self._since + waited, self.seconds + waited

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.fx import Graph
 
-from zfx import torch_private
+from zfx import progress, torch_private
 from zfx.capture.ledger import Ledger
 from zfx.capture.places import Values
 from zfx.capture.trace import Trace
@@ -76,6 +76,7 @@ class Compiled:
 
     def __init__(self, trace: Trace, setting: Setting, store: ModelStore, ledger: Ledger) -> None:
         self.trace, self.store, self._timed = trace, store, functools.partial(ledger.compiling, trace.module)
+        self.ledger = ledger
         self.latest = self._rewrite(setting.but(tangents=trace.likely_tangents))
         self.forward = self.latest
         self._variants = {_choices(self.latest.setting): self.latest}
@@ -148,7 +149,11 @@ class Call:
         with torch.no_grad():
             lent = {name: self._weight(name).resolve() for name in variant.borrowed[phase]}
         last = phase is Phase.FORWARD and not self.call_scope.ran_eagerly
-        return variant.program(phase).run(values, lent, tangents, f"the {phase} {self.where}", last, self.sizes)
+        program, compiling = variant.program(phase), progress.seconds
+        results = program.run(values, lent, tangents, f"the {phase} {self.where}", last, self.sizes)
+        if building := progress.seconds - compiling:  # Fused kernels are built when they first run.
+            self.compiled.ledger.charge(self.compiled.trace.module, building, building)
+        return results
 
     def forward(self, inputs: Any) -> tuple[list[Any], list[Any]]:
         values = [*inputs, *self.sizes.values(), *self.compiled.trace.held]
