@@ -3,10 +3,10 @@
 Such a token's row is exactly zero, which the CPU can see for next to nothing. A GPU would have to make the host wait.
 """
 
+import re
 from collections.abc import Callable
 from typing import Any
 
-import numpy
 import torch
 from torch import Tensor
 
@@ -14,6 +14,7 @@ from zfx import torch_private
 
 FEWEST_MULTIPLICATIONS = 1 << 24
 SHORTEST_GAP = 16  # rows that pay for one more call
+GAP = re.compile(b"\0{%d,}" % SHORTEST_GAP)
 SAMPLED = 8  # columns
 
 
@@ -21,10 +22,9 @@ def live_rows(matrix: Tensor) -> list[slice] | None:
     """The runs of rows between the gaps that are zero throughout, or None if there is no gap."""
     if matrix.stride(1) != 1 or type(matrix) is not Tensor or torch_private.is_batched(matrix):
         return None
-    may_be_zero = matrix[:, :SAMPLED].any(1).logical_not_().numpy()
-    borders = [0]
-    for start, stop in numpy.flatnonzero(numpy.diff(may_be_zero, prepend=False, append=False)).reshape(-1, 2).tolist():
-        if stop - start >= SHORTEST_GAP and not any(torch.aminmax(matrix[start:stop])):
+    is_live, borders = matrix[:, :SAMPLED].any(1).numpy().tobytes(), [0]
+    for start, stop in (gap.span() for gap in GAP.finditer(is_live)):
+        if not any(torch.aminmax(matrix[start:stop])):
             borders += (start, stop)
     runs = map(slice, borders[::2], [*borders[1::2], len(matrix)])
     return [run for run in runs if run.start < run.stop] if borders[1:] else None

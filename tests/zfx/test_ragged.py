@@ -467,6 +467,15 @@ def test_all_lengths_of_a_packed_batch_become_symbols_at_once():
     assert traces_made(model) == 2
 
 
+@pytest.mark.parametrize(("use", "traces"), [(lambda ids: ids.sum(), 1), (lambda ids: len(f"{ids.shape[1]}"), 3)])
+def test_a_length_that_is_expected_to_vary_is_open_from_the_first_trace(use, traces):
+    model = zfx.compile(Applies(lambda self, y, ids: y * use(ids)))
+    Engine.of(model).interception.is_ragged = True
+    for length in (5, 6, 7):
+        model(torch.ones(2, length, 4), torch.ones(2, length, dtype=torch.int64)).backward()
+    assert traces_made(model) == traces and not opaque_regions(model)
+
+
 def test_explain_names_the_line_that_needs_an_exact_value():
     def function(self, y, ids, more):
         y = y * more["rate"]

@@ -11,13 +11,11 @@ from typing import Any
 import torch
 
 from zfx import torch_private
-from zfx.capture.guards import Guard
+from zfx.capture import varying
 from zfx.capture.identity import Kept, KnowsByIdentity, kept_among
 from zfx.capture.interception import Entry
-from zfx.capture.numbers import can_vary
-from zfx.capture.places import can_be_passed, changed_places, identity_of
 from zfx.capture.snapshot import Snapshot
-from zfx.capture.symbols import Change, Dimension, Numbers, Sizes
+from zfx.capture.symbols import Change, Sizes
 from zfx.capture.trace import Trace, capture
 from zfx.capture.tracer import Weights, torch_modes
 from zfx.capture.trees import Arguments, memory_order
@@ -60,7 +58,7 @@ class TraceCache:
         self._verdicts: dict[Hashable, _Verdict] = {}
         self._last_verdict: Hashable = None
         self._retraces: dict[Hashable, collections.deque[int]] = {}
-        self._shapes_may_vary = self._numbers_may_vary = True
+        self._shapes_may_vary = self._numbers_may_vary = self._may_guess = True
         self._awaited: list[Opaque] = []
         """Refusals inside checkpoints, whose recomputation is still to come. It must run as its forward did."""
         self._step = self._first_of_step = 0
@@ -161,41 +159,30 @@ class TraceCache:
     def _capture(self, arguments: Arguments, weights: Weights, similar: list[Trace]) -> Trace:
         """What has been seen to change is traced as a symbol. If the code can't take that, as it is."""
         self.traces_made += 1
-        dimensions, numbers = self._varying(arguments, similar)
-        attempts = [(dimensions, numbers)] + [(dimensions, None)] * bool(dimensions and numbers)
-        if self._shapes_may_vary and self._numbers_may_vary and (packed := _as_packed(arguments, dimensions, numbers)):
-            attempts.insert(0, packed)
-        for varying, open_numbers in attempts if dimensions or numbers else ():
+        alike = (cached.trace for cached in self.cached if cached.key[1] == arguments.structure)
+        dimensions, numbers = varying.seen(arguments, similar, (trace for trace in alike if trace not in similar))
+        dimensions, numbers = (
+            dimensions if self._shapes_may_vary else set(),
+            numbers if self._numbers_may_vary else None,
+        )
+        known, is_ragged = varying.Varying(dimensions, numbers), self.entry.interception.is_ragged
+        if self._may_guess and self._shapes_may_vary and (guess := varying.likely(arguments, known, is_ragged)):
             with contextlib.suppress(Untraceable):
-                trace = capture(self.entry, arguments, weights, varying, open_numbers)
+                trace = capture(self.entry, arguments, weights, *guess)
+                self._may_guess = not trace.is_pinned
+                return trace
+            self._may_guess = False
+        attempts = [(dimensions, numbers)] + [(dimensions, None)] * bool(dimensions and numbers)
+        for open_dimensions, open_numbers in attempts if dimensions or numbers else ():
+            with contextlib.suppress(Untraceable):
+                trace = capture(self.entry, arguments, weights, open_dimensions, open_numbers)
                 self._shapes_may_vary &= not trace.is_pinned
-                self._numbers_may_vary &= bool(open_numbers or not numbers)
+                self._numbers_may_vary &= open_numbers is numbers
                 return trace
         trace = capture(self.entry, arguments, weights)
         self._shapes_may_vary &= not dimensions
         self._numbers_may_vary &= bool(dimensions) or not numbers
         return trace
-
-    def _varying(self, arguments: Arguments, similar: list[Trace]) -> tuple[set[Dimension], Numbers | None]:
-        dimensions: set[Dimension] = set()
-        positions: set[int] = set()
-        places: dict[Hashable, Guard] = {}
-        reads_numbers = False
-        for trace in (cached.trace for cached in self.cached if cached.key[1] == arguments.structure):
-            signature, changed = trace.signature, []
-            # What varies in training varies in evaluation too.
-            found = set().union(*signature.dimensions.values()), set(signature.arguments.values())
-            if trace in similar:
-                written = {id(trace.held[position]) for position in trace.flow.written}
-                found, changed = signature.differences(arguments), list(changed_places(trace.guards, written))
-                reads_numbers |= any(can_vary(reading.value) for reading in trace.readings.values())
-            dimensions |= {dimension for dimension in found[0] if dimension[0] < arguments.own[0]}
-            positions |= {position for position in found[1] if position < arguments.own[1]}
-            for place in (*(place for place in signature.places if can_be_passed(place.now())), *changed):
-                places.setdefault(identity_of(place), place)
-        has_numbers = self._numbers_may_vary and (positions or places or reads_numbers)
-        numbers = Numbers(positions, list(places.values())) if has_numbers else None
-        return dimensions if self._shapes_may_vary else set(), numbers
 
     @functools.cached_property
     def kept(self) -> Kept | None:
@@ -215,17 +202,3 @@ class TraceCache:
     def forget_last_verdict(self) -> None:
         """The call failed when run eagerly as well, so the fault lay with its input."""
         self._verdicts.pop(self._last_verdict, None)
-
-
-def _as_packed(
-    arguments: Arguments, dimensions: set[Dimension], numbers: Numbers | None
-) -> tuple[set[Dimension], Numbers] | None:
-    """A packed batch has a number of tokens, a list of offsets and a longest document. If one changes, all will."""
-    known = numbers or Numbers()
-    ranks = {i: x.dim() for i, x in enumerate(arguments.tensors) if not x.dtype.is_floating_point}
-    lengths = {(position, rank - 1) for position, rank in ranks.items() if rank}
-    ints = {position for position, number in enumerate(arguments.numbers) if type(number) is int}
-    has_changed = lengths & dimensions or ints.intersection(known.arguments)
-    if not has_changed or not {1, 2} <= set(ranks.values()) or (lengths <= dimensions and ints <= {*known.arguments}):
-        return None
-    return dimensions | lengths, replace(known, arguments=ints.union(known.arguments))

@@ -145,6 +145,8 @@ class Interception:
         self.keys: set[int] | None = None
         """The addresses that the model's dicts and sets are keyed by, once they have been searched."""
         self.ledger = Ledger()
+        self.is_ragged = False
+        """Whether the length of its batches is expected to vary, so that the first trace already leaves it open."""
         self.owner: Any = None
         """The engine, if the model is compiled."""
         self.formats = {id(found.weight): found.format for found in quantized_weights(model)}

@@ -104,7 +104,8 @@ class SymbolicCalls:
         marks, before = self._recorder.scales, self._recorder.end.prev
         mark = MARK * (1 + len(marks))
         marks[mark] = scale
-        result = torch.nn.functional.scaled_dot_product_attention(*args, **keywords | {"scale": mark})
+        keywords["scale"] = mark
+        result = torch.nn.functional.scaled_dot_product_attention(*args, **keywords)
         recent = itertools.takewhile(lambda node: node is not before, reversed(self._recorder.graph.nodes))
         if not any(name_of(node) in ATTENTIONS for node in recent):
             raise Untraceable("varies the scale of attention that has no fused kernel")

@@ -29,6 +29,7 @@ NOT_THE_USERS = {"gradient_hooks", "accumulation_hooks", "_is_param"}
 NEVER_LENT = {
     *(getattr(getattr(torch.Tensor, name), way) for name in OWN_PROPERTIES for way in ("__get__", "__set__")),
     torch.Tensor.requires_grad_,
+    torch.Tensor.numel,
     torch.Tensor.__hash__,
 }
 

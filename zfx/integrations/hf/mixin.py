@@ -12,6 +12,7 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 import zfx
 from zfx.checkpoint import deepspeed_files
+from zfx.engine.compiled_model import Engine
 from zfx.errors import OptionError
 from zfx.integrations.deepspeed.builders import build_optimizer, build_scheduler
 from zfx.integrations.deepspeed.config import Config, read_config
@@ -96,6 +97,7 @@ class ZeroMixin(Trainer):
             )
         check_ranks(self.args.world_size)
         compile_frozen(model, self.zero_config, [self.model])
+        _expect_ragged_batches(model)
         return None
 
     def _precompute_ref_logps(self, *args: Any, **kwargs: Any) -> Any:
@@ -108,6 +110,7 @@ class ZeroMixin(Trainer):
             check_ranks(self.args.world_size)
             self._given_dtypes = {name: parameter.dtype for name, parameter in model.named_parameters()}
             zfx.compile(model, **self.zero_config.compile_options())
+            _expect_ragged_batches(model)
             self._stepper = Stepper(model, self.zero_config)
         assert self._stepper is not None
         return self._stepper
@@ -203,6 +206,12 @@ class ZeroMixin(Trainer):
     def _load_shards(self, shards: Path, optimizer: Any) -> Any:
         lacks_base_model = shards.name != SHARDS and hasattr(self.model, "peft_config")
         return zfx.load(shards, self.model, optimizer, strict=not lacks_base_model)
+
+
+def _expect_ragged_batches(model: torch.nn.Module) -> None:
+    """A collator usually pads each batch to its own length. Fused kernels and a budget's plan gain from a fixed one."""
+    engine = Engine.of(model)
+    engine.interception.is_ragged = not (engine.options.fuse or engine.options.memory_budget)
 
 
 def _sharded_state(checkpoint: str) -> Path | None:
