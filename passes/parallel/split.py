@@ -46,6 +46,8 @@ class _Rewriter:
         self.shaper = Resharder(Cursor.before(self.end), axis, setting.layout.mesh.size(axis))
         self.versions: dict[Node, dict[Placement, Node]] = {}
         """What stands for a node in this phase, where that isn't just itself."""
+        self._tuples: dict[Node, Node] = {}
+        """The copy of each node that gives several tensors. Only its items are resharded."""
         self._ends: dict[Node, Node] = {}
         """For the ends of a grouped matmul's groups, those within this rank's part of the rows."""
         self.replaced: set[Node] = set()
@@ -109,15 +111,16 @@ class _Rewriter:
             self._keep(node)
             return
         if maker is not node:
-            copy = add_item(self.shaper.cursor, self.versions[maker][Partial.SUM], operands(node)[1])
+            copy = add_item(self.shaper.cursor, self._tuples[maker], operands(node)[1])
         else:
             copy = self._on_part(node) if node in placements.splits else self._on_terms(node)
-        # A tuple is filed under the key of a partial sum, since nothing reshards it.
-        made = placements.made(node) if isinstance(info(node).result, Value) else Partial.SUM
-        if made is not None and isinstance(info(node).result, Value):
+        if (made := placements.made(node)) is not None:
             form = Form.SHARD if isinstance(made, Axis) else Form.PARTIAL
             annotate(copy, result=self.shaper.placed(value_of(copy), form))
-        self.versions[node] = {made: copy}
+        if isinstance(info(node).result, tuple):
+            self._tuples[node], self.versions[node] = copy, {}
+        else:
+            self.versions[node] = {made: copy}
         if node in placements.free and not placements.is_shared(node):
             self.versions[node][None] = node
             self._keep(node)
