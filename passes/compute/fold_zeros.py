@@ -12,6 +12,7 @@ from zfx.ir.pass_spec import Property, declare
 from zfx.ir.setting import Setting
 from zfx.ir.tokens import is_tensor, name_of
 from zfx.ir.values import Phase
+from zfx.passes.memory.regions import Survey
 
 aten = torch.ops.aten
 ZEROS = (ops.zeros, aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default)
@@ -22,7 +23,7 @@ KEEP_ZERO = ("neg", "_to_copy", "clone", "index_select")
 def fold_zeros(graph: Graph, setting: Setting) -> Graph:
     if not (pending := find(graph, *ZEROS, phase=Phase.BACKWARD)):
         return graph
-    aliases, zero = Aliases(graph), set(pending)
+    survey, aliases, zero = Survey(graph), Aliases(graph), set(pending)
     sums: set[Node] = set()
     while pending:
         source = pending.pop()
@@ -33,18 +34,18 @@ def fold_zeros(graph: Graph, setting: Setting) -> Graph:
             elif user not in zero and is_tensor(user):
                 zero.add(user)
                 pending.append(user)
-    is_folded = [_fold(node, zero) for node in sorted(sums) if not node.kwargs]
+    is_folded = [_fold(node, zero, survey) for node in sorted(sums) if not node.kwargs]
     return remove_dead_code(graph) if any(is_folded) else graph
 
 
-def _fold(node: Node, zero: set[Node]) -> bool:
+def _fold(node: Node, zero: set[Node], survey: Survey) -> bool:
     args: Any = operands(node)
     if node.target is aten.addmm.default and args[0] in zero:
         node.target, node.args = aten.mm.default, args[1:]
         return True
     if node.target in (aten.add.Tensor, aten.sub.Tensor):
         for term, other in (args, args[::-1])[: 1 + (node.target is aten.add.Tensor)]:
-            if other in zero and _can_stand_for(term, node):
+            if other in zero and _can_stand_for(term, node) and survey.contiguous.issuperset((term, node)):
                 substitute(node, term)
                 return True
     return False

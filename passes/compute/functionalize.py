@@ -86,7 +86,7 @@ class _Buffer:
         dtypes = {value_of(source).dtype for source in writer.all_input_nodes if is_tensor(source)}
         if not dtypes <= {value_of(target).dtype, torch.bool}:
             return False
-        if writer.target in OVERWRITES or name_of(writer) == "addmm":
+        if writer.target in OVERWRITES or name_of(writer) in ("addmm", "masked_fill"):  # Their results are contiguous.
             return name_of(self.root) in CONTIGUOUS_FACTORIES and _functional(writer) is not None
         return _functional(writer) is not None
 

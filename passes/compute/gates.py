@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Node
 
 from zfx.ir.graph import find, operands, value_of
 from zfx.ir.sizes import sizes_of
 from zfx.ir.tokens import is_tensor
 from zfx.passes.memory.linearity import is_zero
+from zfx.passes.memory.regions import Survey
 
 aten = torch.ops.aten
 NEGATIONS = (aten.bitwise_not.default, aten.logical_not.default)
@@ -30,14 +31,16 @@ class Gate(NamedTuple):
     """Everywhere else."""
 
 
-def gates_in(graph: Graph) -> dict[Mask, list[Gate]]:
-    """Those whose mask has a flag for each element."""
+def gates_in(survey: Survey) -> dict[Mask, list[Gate]]:
+    """Those whose mask has a flag for each element, and is never changed in place."""
     found = defaultdict(list)
-    for node in find(graph, aten.masked_fill.Scalar, aten.where.self, aten.mul.Tensor):
+    for node in find(survey.graph, aten.masked_fill.Scalar, aten.where.self, aten.mul.Tensor):
         for operand, flags, keeps_set, other in _readings(node):
-            mask = _origin(flags, keeps_set) if is_tensor(flags) and is_tensor(operand) else None
-            if mask and operand not in (flags, other) and _are_alike(node, operand, flags):
-                found[mask].append(Gate(node, operand, is_zero(other)))
+            chain = _back_to_origin(flags) if is_tensor(flags) and is_tensor(operand) else []
+            is_gate = chain and operand not in (flags, other) and _are_alike(node, operand, flags)
+            if is_gate and all(map(survey.aliases.is_stable, (node, *chain))):
+                is_negated = sum(step.target in NEGATIONS for step in chain[:-1]) % 2
+                found[Mask(chain[-1], keeps_set != bool(is_negated))].append(Gate(node, operand, is_zero(other)))
     return found
 
 
@@ -52,15 +55,16 @@ def _readings(node: Node) -> Iterator[tuple[Any, Any, bool, Any]]:
         yield from ((first, second, True, 0), (second, first, True, 0))
 
 
-def _origin(flags: Node, keeps_set: bool) -> Mask | None:
-    """Forward and backward each cast and negate a mask for themselves. None if it isn't one of integers."""
-    while flags.target in (*NEGATIONS, aten._to_copy.default) and flags.kwargs.keys() <= {"dtype"}:
-        source = operands(flags)[0]
-        is_widened = flags.target is aten._to_copy.default and value_of(flags).dtype.is_floating_point
+def _back_to_origin(flags: Node) -> list[Node]:
+    """Forward and backward each cast and negate a mask for themselves. Empty unless it is one of integers."""
+    chain = [flags]
+    while (last := chain[-1]).target in (*NEGATIONS, aten._to_copy.default) and last.kwargs.keys() <= {"dtype"}:
+        source = operands(last)[0]
+        is_widened = last.target is aten._to_copy.default and value_of(last).dtype.is_floating_point
         if value_of(source).dtype is not torch.bool and not (is_widened and _is_integral(source)):
             break
-        flags, keeps_set = source, keeps_set != (flags.target in NEGATIONS)
-    return Mask(flags, keeps_set) if _is_integral(flags) else None
+        chain.append(source)
+    return chain if _is_integral(chain[-1]) else []
 
 
 def _is_integral(node: Node) -> bool:

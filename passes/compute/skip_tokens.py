@@ -14,7 +14,7 @@ from torch.fx import Graph, Node
 
 from zfx.ir import ops
 from zfx.ir.effects import is_pure, remove_dead_code
-from zfx.ir.graph import KEPT, Cursor, add_item, erase, info, operands, phase_of, value_of
+from zfx.ir.graph import KEPT, Cursor, add_item, erase, find, info, operands, phase_of, value_of
 from zfx.ir.pass_spec import declare
 from zfx.ir.roofline import LAUNCHES_TO_READ_A_COUNT, compute_seconds, flops_of
 from zfx.ir.setting import Setting
@@ -43,7 +43,7 @@ ON_KEPT_ROWS = RULES | {"addmm": _accumulation}
 @declare(optional=True)
 def skip_tokens(graph: Graph, setting: Setting) -> Graph:
     survey = Survey(graph)
-    choices = [_Rows(survey, mask, gates) for mask, gates in gates_in(graph).items() if _may_count_tokens(mask)]
+    choices = [_Rows(survey, mask, gates) for mask, gates in gates_in(survey).items() if _may_count_tokens(mask)]
     best = max(choices, key=lambda rows: rows.gain(setting), default=None)
     if best is None or best.gain(setting) <= 0 or not best.can_be_packed():
         return graph
@@ -66,13 +66,12 @@ class _Rows:
     def __init__(self, survey: Survey, mask: Mask, gates: list[Gate]) -> None:
         self.survey, self.mask = survey, mask
         self.axis = Axis(tuple(dim for dim, size in enumerate(sizes_of(value_of(mask.flags))) if size != ONE))
-        self.gates = {gate.node: gate for gate in gates if survey.aliases.is_stable(gate.node)}
+        self.gates = {gate.node: gate for gate in gates}
         self.splits: dict[Node, Split] = {}
         self.zero: dict[Node, Axis] = {}
         """The tensors whose other rows are zero."""
-        if survey.aliases.is_stable(mask.flags):
-            self._follow_zeros()
-            self._follow_readers()
+        self._follow_zeros()
+        self._follow_readers()
 
     def made(self, node: Node) -> Axis | Partial | None:
         maker, item = _maker(node)
@@ -193,9 +192,7 @@ class _Packing:
         first = min(rows.splits)
         for node in rows.late_ancestors():
             first.prepend(node)
-        self.shaper = Shaper(
-            Cursor.before(first) if phase_of(first) is Phase.FORWARD else Cursor.after(rows.mask.flags)
-        )
+        self.shaper = Shaper(Cursor.before(min(first, *find(first.graph, ops.results))))
         self.indices = self._find_kept()
 
     def _find_kept(self) -> Node:
@@ -220,13 +217,14 @@ class _Packing:
         for node in sorted(rows.splits):
             shaper.cursor = Cursor.before(node)
             copy = self._copy(node)
-            for result in [node] if is_tensor(node) else sorted(node.users):
-                made = copy if result is node else add_item(shaper.cursor, copy, operands(result)[1])
+            items = {} if is_tensor(node) else {user: operands(user)[1] for user in sorted(node.users)}
+            results = {user: add_item(shaper.cursor, copy, index) for user, index in items.items()} or {node: copy}
+            for result, made in results.items():
                 axis = rows.made(result)
                 self.packed[result, axis] = made
                 if axis is Partial.SUM or result in self.exits:
                     self.whole[result] = self._restore(result, made)
-                replaced.add(result)
+            replaced.update(results)
         for node, whole in self.whole.items():
             node.replace_all_uses_with(whole)
         erase(sorted(replaced))

@@ -18,7 +18,8 @@ MAKE_CONTIGUOUS = {
     *("_grouped_mm", "contiguous"),
     *("native_layer_norm", "native_layer_norm_backward", "_softmax", "_safe_softmax", "_log_softmax"),
 }
-KEEP_CONTIGUOUS = {*RESHAPES, "getitem", "_to_copy", "clone", "detach", "alias", "empty_like", "gelu", "bernoulli"}
+KEEP_CONTIGUOUS = {*RESHAPES, "getitem", "_to_copy", "clone", "detach", "alias", "gelu", "bernoulli"}
+KEEP_CONTIGUOUS |= {"empty_like", "zeros_like"}
 TRUST_STRIDES = (
     "as_strided",
     "native_group_norm",
@@ -39,7 +40,7 @@ CONTIGUOUS_OPERANDS = {"native_layer_norm_backward": (3, 4), "nll_loss2d_backwar
 
 def _makes_contiguous(node: Node) -> bool:
     is_asked = node.kwargs.get("memory_format") is torch.contiguous_format
-    return is_asked or name_of(node) in MAKE_CONTIGUOUS or node.target is ops.loop
+    return is_asked or name_of(node) in MAKE_CONTIGUOUS or node.target in (ops.loop, ops.tangent)
 
 
 def _laid_out_like(node: Node) -> list[Node]:
@@ -60,7 +61,7 @@ def _is_thin(node: Node) -> bool:
 def known_contiguous(nodes: Iterable[Node]) -> set[Node]:
     found: set[Node] = set()
     for node in nodes:
-        keeps = name_of(node) in KEEP_CONTIGUOUS or is_pointwise(node)
+        keeps = name_of(node) in KEEP_CONTIGUOUS or is_pointwise(node) or node.target is ops.reached
         keeps = keeps and node.kwargs.get("memory_format") in (None, torch.preserve_format)
         sources = [source for source in _laid_out_like(node) if not _is_thin(source)] if keeps else []
         if sources and _shapes(sources[0]) == _shapes(node):

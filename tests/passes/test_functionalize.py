@@ -67,8 +67,26 @@ class Doubles(torch.autograd.Function):
 def test_an_absent_gradient_costs_a_custom_backward_nothing():
     def outputs(model, x):
         first, second = Doubles.apply(x @ model.a)
-        return first.sum(), second
+        return first.square().sum(), second
 
     check(case_of(Lambda(outputs)))
     words = listing(graph_after("fold_zeros", Lambda(outputs), changes={"tangents": frozenset([0])})[0], "backward")
     assert not {"cos", "add", "add_", "zeros", "zeros_like"} & set(words.split())
+
+
+class Transposes(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        buffer = torch.zeros_like(x.t())
+        buffer += x.t()
+        return buffer.masked_fill_(x.t() > 0, 0).t().view(-1)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        total = (gradient.new_zeros(4, 2) + gradient.view(2, 4).t() * 2).sin()
+        return total.cos_().view(-1).view(2, 4)
+
+
+def test_results_lie_in_memory_as_they_did():
+    graphs = check(case_of(Lambda(lambda model, x: Transposes.apply(x @ model.a).sum())), each_pass=False).graphs
+    assert "masked_fill_" in listing(graphs["fold_zeros"], "forward")

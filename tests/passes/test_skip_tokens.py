@@ -12,7 +12,7 @@ import zfx
 from tests.training import check_parity, seeded
 from zfx.engine.compiled_model import Engine
 from zfx.ir import ops
-from zfx.ir.graph import KEPT, find, phase_of, value_of
+from zfx.ir.graph import KEPT, find, info, phase_of, value_of
 from zfx.passes.compute import skip_tokens
 from zfx.testing import Case, check
 
@@ -95,6 +95,18 @@ def of_its_own(model, hidden, labels):
     return (logits.square().mean(-1) * (logits.argmax(-1) > 3)).sum()
 
 
+def edited_mask(model, hidden, labels):
+    is_left_out = labels < 0
+    kept = ~is_left_out
+    kept[:, -1] = True
+    return (scores(model, hidden, labels) * kept.float()).sum()
+
+
+def mask_is_an_argument(model, hidden, labels):
+    each = model.head(hidden).logsumexp(-1)
+    return (each * labels).sum(), each.detach()
+
+
 def masked(values, labels):
     return (values * (labels >= 0)).sum()
 
@@ -116,8 +128,10 @@ LOSSES = {
     "dropout": (lambda m, h, y: masked(scores(m, h, y, lambda x: F.dropout(x, 0.3)), y), 0, 0),
     "a backward that leaks": (lambda m, h, y: masked(scores(m, h, y, Leak.apply), y), 1, 0),
     "mixed along the tokens": (lambda m, h, y: masked(scores(m, h, y).cumsum(1), y), 0, 0),
+    "edited mask": (edited_mask, 0, 0),
     "two masks": (two_masks, 0, 0),
     "a mask of its own": (of_its_own, 0, 2),
+    "an argument": (mask_is_an_argument, 0, 2),
 }
 JOBS = [
     {"batches": "symbolic", "ranks": 2, "options": {"stage": 3}},
@@ -151,6 +165,12 @@ def on_kept_rows(graph):
 def test_losses(loss, job):
     graphs = check(Case(Scorer(loss), **job), each_pass=False).graphs
     assert on_kept_rows(graphs["skip_tokens"]) == LOSSES[loss][1:]
+
+
+def test_no_fused_segment_gives_a_tuple():
+    graphs = check(Case(Scorer("times a mask"), options={"fuse": True}), each_pass=False).graphs
+    results = [result for node in find(graphs["fuse"], ops.fused) for result in info(node).result]
+    assert results and not any(isinstance(result, tuple) for result in results)
 
 
 def test_kept_rows_may_run_in_tiles():

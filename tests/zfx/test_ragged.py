@@ -162,6 +162,10 @@ NUMBERS = {
     "tensor": (lambda self, y, ids, n, **_: y * torch.tensor([self.scale, n]).prod() / y.new_tensor(n), 2),
     "noise": (lambda self, y, ids, n, **_: y + torch.zeros_like(y).uniform_(-1 / torch.tensor(n), self.scale), 2),
     "attention": (lambda self, y, ids, **_: attention(*[y[None, None]] * 3, scale=1 / self.scale), 2),
+    "attention in a checkpoint": (
+        lambda self, y, ids, **_: checkpoint(NUMBERS["attention"][0], self, y, ids, use_reentrant=False),
+        2,
+    ),
     "attention without a kernel": (lambda self, y, ids, **_: attention(y, y, y, scale=1 / self.scale), None),
     "exact": (lambda self, y, ids, **_: y.abs() ** self.scale / 9, None),
     "logarithm": (takes_a_logarithm, None),

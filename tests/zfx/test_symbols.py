@@ -29,7 +29,9 @@ def expression(draw, depth):
 class Computes(nn.Linear):
     def __init__(self, *expressions):
         super().__init__(1, 1)
-        self.function = eval(f"lambda x, n, a, b: [{', '.join(expressions)}]", {"math": math})
+        self.function = eval(
+            f"lambda x, n, a, b: [{', '.join(expressions)}]", {"math": math, "numpy": numpy, "torch": torch}
+        )
 
     def forward(self, x, *numbers):
         return super().forward(x), self.function(x, *numbers)
@@ -53,7 +55,14 @@ def test_random_arithmetic_is_exact():
     assert traces_made(model) <= 3 and not opaque_regions(model)
 
 
-@pytest.mark.parametrize("code", ["1 // a", "n // 0.1", "n % a", "divmod(n, a)", "(a - 0.5) ** 2", "type(b).__name__"])
+@pytest.mark.parametrize(
+    "code",
+    [
+        *("1 // a", "n // 0.1", "n % a", "divmod(n, a)", "(a - 0.5) ** 2", "type(b).__name__"),
+        *("round(n, -1), round(n, ndigits=-1)", "float(numpy.float32(0.1) * n)"),
+        "torch.tensor(numpy.float64(0.1) * n).dtype, torch.tensor(b).dtype, x.new_tensor(n, dtype=None).dtype",
+    ],
+)
 def test_what_torch_computes_otherwise_than_python_is_exact_too(code):
     model, plain = zfx.compile(Computes(code)), Computes(code)
     for call in calls(5):
@@ -95,10 +104,21 @@ def share(model, step):
     model.value = model.buffer if step < 3 else torch.ones(4)
 
 
+def twice(model, step):
+    model.value = model.other = [1 + step / 7]
+
+
+def writes_for_a_moment(self, y):
+    self.value.append(3.0)
+    y = y * sum(self.other)
+    self.value.pop()
+    return y
+
+
 PLACES = {
     "tensor": (lambda self, y: y * self.value, set_value(lambda step, v: torch.tensor(v)), 2),
     "buffer": (lambda self, y: y + self.buffer, lambda model, step: setattr(model, "buffer", torch.ones(4) * step), 2),
-    "ragged mask": (lambda self, y: y * self.value, set_value(lambda step, v: torch.full((5 + step, 1), v)), 2),
+    "ragged mask": (lambda self, y: y * self.value, set_value(lambda step, v: torch.full((3 + step, 1), v)), 2),
     "tuple": (lambda self, y: y * self.value[0] + self.value[1], set_value(lambda step, v: (v, torch.ones(4))), 2),
     "dict": (lambda self, y: y * self.value["a"]["b"], set_value(lambda step, v: {"a": {"b": v}, "c": "text"}), 2),
     "item of a list": (lambda self, y: y * self.value[0], edit_list, 2),
@@ -115,6 +135,9 @@ PLACES = {
     ),
     "written": (counts, lambda model, step: setattr(model, "buffer", torch.ones(4) / (step + 1)), None),
     "appended to": (appends, set_value(lambda step, v: [v]), None),
+    "as wide as it is long": (lambda self, y: y * self.value, set_value(lambda step, v: torch.full((4,), v)), 2),
+    "one list twice": (lambda self, y: y * self.value[0] * (1 + (self.value is self.other)), twice, None),
+    "written for a moment": (writes_for_a_moment, twice, None),
     "identity": (lambda self, y: y * self.value * (1 + (self.value is self.buffer)), share, None),
 }
 
@@ -124,7 +147,7 @@ def test_what_keeps_being_replaced_becomes_an_input(name):
     function, between, traces = PLACES[name]
     model = check_parity(
         lambda: Reads(function),
-        lambda generator, step, rank: torch.randn(5 + step, 4, generator=generator),
+        lambda generator, step, rank: torch.randn(3 + step, 4, generator=generator),
         lambda model, x: model(x),
         between=between,
         steps=6,
@@ -141,3 +164,18 @@ def test_a_tensor_that_is_replaced_before_it_is_read_again_is_an_error(create_gr
     model.value = torch.tensor(7.0)
     with pytest.raises(ZfxError, match="changed"):
         torch.autograd.grad(loss, x, create_graph=create_graph)
+
+
+def test_containers_keep_their_identity():
+    model = zfx.compile(Computes("a is b, n"))
+    for size in (1, 2, 3):
+        items = [size]
+        assert model(torch.ones(2, 1), size, items, items)[1] == [True, size]
+
+    class Holder(nn.Linear):
+        def forward(self, x):
+            return x * self.items[0], self.items
+
+    holder = zfx.compile(Holder(1, 1))
+    for holder.items in ([1.0], [2.0], [3.0]):
+        assert holder(torch.ones(1))[1] is holder.items

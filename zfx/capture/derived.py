@@ -8,6 +8,8 @@ import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy
+
 from zfx import torch_private
 from zfx.capture.numbers import can_vary, is_symbol, stands_for
 from zfx.capture.untraceable import Site, Untraceable, source_of
@@ -32,7 +34,7 @@ class Derived:
     def code(self, number: Any) -> tuple[str, list[str]]:
         """Python code for a number, and the call's symbols in it."""
         if not is_symbol(number):
-            return repr(float(number) if isinstance(number, float) else number), []
+            return f"numpy.float64({float(number)!r})" if type(number) is numpy.float64 else repr(number), []
         text, names = torch_private.symbolic_code(number)
         if self._codes.keys().isdisjoint(names):
             return text, names
@@ -51,10 +53,14 @@ class Derived:
             self._symbols[code], self._codes[torch_private.symbol_name(symbol)] = symbol, f"({code})"
         return self._symbols[code]
 
-    def seal(self, result: Any) -> None:
+    def seal(self, result: Any, operands: Sequence[Any]) -> None:
         """For what an operator has just made of symbols. The next one must not see through it."""
+        numpys = {type(operand) for operand in operands if isinstance(operand, numpy.generic)}
+        if not numpys <= {numpy.float64}:
+            raise Untraceable("computes with a number that varies in one of numpy's narrow types")
         if torch_private.is_compound_float(result):
-            torch_private.rebind_symbol(result, self.make(self.code(result)[0]))
+            code = self.code(result)[0]
+            torch_private.rebind_symbol(result, self.make(f"numpy.float64({code})" if numpys else code))
 
     def assumptions(self, given: dict[str, Any]) -> Assumptions:
         """Whether the code would get this far in the same way, if the symbols in `given` had other values."""

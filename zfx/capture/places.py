@@ -30,10 +30,6 @@ def _parts(value: Any) -> Iterator[Any]:
             yield from _parts(item)
 
 
-def containers_in(values: Sequence[Any]) -> set[int]:
-    return {id(part) for value in values for part in _parts(value) if type(part) in CONTAINERS}
-
-
 def can_be_passed(value: Any, written: Collection[int] = ()) -> bool:
     """A number, a tensor that is only read, or a small container of those and of constants."""
     parts = list(itertools.islice(_parts(value), MOST_ITEMS + 1))
@@ -65,12 +61,11 @@ def outline(value: Any) -> Any:
 
 
 def with_their_dimensions(varying: Collection[Dimension], places: Sequence[Guard], call: Arguments) -> set[Dimension]:
-    """Adds those of the extra tensors that have a new size, or that of one which varies."""
-    sizes = {call.tensors[position].shape[axis] for position, axis in varying}
+    """Adds those of the extra tensors that have a new size."""
     earlier = {size for place in places for part in _parts(place.value) for size in getattr(part, "shape", ())}
     extras = enumerate(call.tensors[call.own[0] :], call.own[0])
     found = ((position, axis, size) for position, tensor in extras for axis, size in enumerate(tensor.shape))
-    return {*varying, *((position, axis) for position, axis, size in found if size in sizes or size not in earlier)}
+    return {*varying, *((position, axis) for position, axis, size in found if size not in earlier)}
 
 
 class Values:

@@ -45,7 +45,7 @@ class Reads:
         self.guards, self._on_tensor = record, on_tensor
         self.old: dict[int, Any] = {}
         self.passed: set[int] = set()
-        """The containers that count as arguments, though the code finds them in old places."""
+        """The copies of the containers among the arguments. The code finds those of the extras in old places."""
         self.only_code = False
         """While set, the code may look up functions and classes but no data, since it has to see later changes."""
         self.takes_addresses = False

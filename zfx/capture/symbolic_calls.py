@@ -20,7 +20,7 @@ aten = torch.ops.aten
 ROUNDINGS = ("ceil", "floor", "trunc")
 PREDICATES = ("isclose", "isfinite", "isinf", "isnan")
 GIVE_PAIRS = ("frexp", "modf")
-ARITHMETIC = {id(getattr(builtins, name)): name for name in ("float", "int", "round", "sum")} | {
+ARITHMETIC = {id(getattr(builtins, name)): name for name in ("float", "int", "sum")} | {
     id(function): f"math.{name}"
     for name, function in vars(math).items()
     if callable(function) and not name.startswith("_") and name not in (*ROUNDINGS, *PREDICATES, *GIVE_PAIRS)
@@ -53,6 +53,8 @@ class SymbolicCalls:
 
     def replacement(self, function: Any, args: list[Any], keywords: dict[str, Any]) -> Callable[..., Any] | None:
         """What the running instruction is to call in the place of `function`."""
+        if function is torch.nn.functional.scaled_dot_product_attention:
+            return self._attention if is_symbol(keywords.get("scale")) else None
         result = self._result(function, args, keywords) if args else None
         return None if result is None else functools.partial(_give, result)
 
@@ -60,9 +62,10 @@ class SymbolicCalls:
         if function is torch.tensor or function is torch.as_tensor:
             return self._tensor(*args, **keywords)
         if function is torch.Tensor.new_tensor and args[1:]:
-            return self._tensor(*args[1:], **{"dtype": args[0].dtype, "device": args[0].device} | keywords)
-        if function is torch.nn.functional.scaled_dot_product_attention and is_symbol(keywords.get("scale")):
-            return self._attention(args, **keywords)
+            like = {name: keywords.get(name) or getattr(args[0], name) for name in ("dtype", "device")}
+            return self._tensor(*args[1:], **keywords | like)
+        if function is round:
+            return self._arithmetic("round", [*args, *(n for n in keywords.values() if n is not None)])
         if keywords:
             return None
         if function is len:
@@ -81,8 +84,11 @@ class SymbolicCalls:
         if not _has_symbol(numbers):
             return None
         # Torch reasons about sums and products of sizes, which it couldn't about a new symbol.
-        if name in ("int", "round", "sum", "math.prod") and all(type(n) in (int, torch.SymInt) for n in numbers):
-            return args[0] if name == "int" and len(args) == 1 else None
+        if all(type(number) in (int, torch.SymInt) for number in numbers):
+            if name in ("int", "round") and len(args) == 1:
+                return args[0]
+            if name in ("sum", "math.prod"):
+                return None
         return self._derived.make(f"{name}({', '.join(map(self._code, args))})")
 
     def _code(self, value: Any) -> str:
@@ -99,7 +105,7 @@ class SymbolicCalls:
         ]
         return items[0] if type(data) in NUMBERS else torch.stack(items)
 
-    def _attention(self, args: list[Any], scale: Any, **keywords: Any) -> torch.Tensor:
+    def _attention(self, *args: Any, scale: Any, **keywords: Any) -> torch.Tensor:
         """A fused kernel and its backward are handed the scale as it is. So a mark can take its place on the way."""
         marks, before = self._recorder.scales, self._recorder.end.prev
         mark = MARK * (1 + len(marks))

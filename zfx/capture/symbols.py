@@ -10,7 +10,7 @@ from zfx import torch_private
 from zfx.capture.derived import Assumptions, Derived
 from zfx.capture.guards import Guard, same
 from zfx.capture.numbers import can_vary, stands_for
-from zfx.capture.trees import Arguments
+from zfx.capture.trees import Arguments, containers_in
 
 Dimension = tuple[int, int]
 """A tensor's position among a call's tensors, and one of its dimensions."""
@@ -72,6 +72,8 @@ class Signature:
     """Their values are the call's extra arguments."""
     extras: Any = ((),)
     """The structure of those."""
+    known: Collection[int] = ()
+    """The lists and dicts that the code reaches in other ways, by `id`."""
     dimensions: dict[str, list[Dimension]] = field(default_factory=dict)
     """The dimensions that each symbol stands for. Those of equal size share one."""
     arguments: dict[str, int] = field(default_factory=dict)
@@ -101,7 +103,14 @@ class Signature:
         """Gives whether they have the structure that was traced."""
         if not (self.places or arguments.extras):
             return True
-        return arguments.set_extras([place.now() for place in self.places]) == self.extras and not arguments.obstacle
+        is_alike = arguments.set_extras([place.now() for place in self.places]) == self.extras
+        return is_alike and not arguments.obstacle and not self.shares_containers(arguments)
+
+    def shares_containers(self, arguments: Arguments) -> bool:
+        """The code gets a copy of each extra, which is right only if no other path leads to it."""
+        extras = containers_in(tuple(arguments.extras))
+        others = containers_in((arguments.args, arguments.kwargs)) if extras else []
+        return any(extras.count(key) > 1 or key in others or key in self.known for key in extras)
 
     def differences(self, arguments: Arguments) -> tuple[set[Dimension], set[int]]:
         """The dimensions and numbers that are other than they were, or are symbols."""

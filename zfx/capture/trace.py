@@ -24,7 +24,7 @@ from zfx.capture.recorder import Recorder
 from zfx.capture.symbols import Change, Dimension, Numbers, Signature, Sizes
 from zfx.capture.template import Unshareable
 from zfx.capture.tracer import Tracer, Weights, blame
-from zfx.capture.trees import Arguments, Builder, Outputs, map_tensors, memory_order
+from zfx.capture.trees import Arguments, Builder, Outputs, containers_in, map_tensors, memory_order
 from zfx.capture.untraceable import Opaque, Untraceable
 from zfx.errors import ZfxError
 from zfx.ir import ops
@@ -239,9 +239,11 @@ class _Tracer(Tracer):
         try:
             with self.tracing():
                 inputs, args, kwargs, extras = self._fake_call()
-                self.watch.reads.passed = places.containers_in(extras)
+                self.watch.reads.passed = set(containers_in((args, kwargs, extras)))
                 with places.holding(self.signature.places, extras, self.guards, self.signature.read_in_backward):
-                    return self._finish(*self.record(inputs, args, kwargs))
+                    outputs, flow = self.record(inputs, args, kwargs)
+                self._refuse_shared_containers(outputs, extras)
+                return self._finish(outputs, flow)
         except Untraceable as failure:
             # Autograd may have refused what it would accept of the blocks' own ops.
             if self.blocks.copies and self.recorder.phase is Phase.BACKWARD:
@@ -249,6 +251,12 @@ class _Tracer(Tracer):
             raise
         finally:
             self.blocks.release()
+
+    def _refuse_shared_containers(self, outputs: Outputs, extras: list[Any]) -> None:
+        if extras:
+            self.signature.known = {key for key, old in self.watch.reads.old.items() if type(old) in (list, dict)}
+            if self.signature.shares_containers(self.arguments) or any(map(outputs.holds, containers_in(extras))):
+                raise Untraceable("shares or returns a container that keeps being replaced")
 
     def _finish(self, outputs: Outputs, flow: Flow) -> Trace:
         recorder = self.recorder

@@ -119,6 +119,12 @@ def write_back(copies: list[tuple[Any, Any, Any]]) -> None:
         own.update(now) if isinstance(own, dict) else own.extend(now.values())
 
 
+def containers_in(value: Any) -> list[int]:
+    """The `id` of each list and dict within it, as often as it occurs."""
+    inner = [key for item in _entries(value).values() for key in containers_in(item)]
+    return [id(value), *inner] if isinstance(value, list | dict) else inner
+
+
 def _leaves(path: str, value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, enum.Enum) or not (isinstance(value, dict | tuple | list) or _is_record(value)):
         yield path, value
@@ -225,6 +231,9 @@ class Outputs:
         self._builders: dict[int, tuple[Any, _Part]] = {}
         build = self._builder(result)
         self.build: Builder = lambda values, inputs: build(values, inputs, {})
+
+    def holds(self, address: int) -> bool:
+        return address in self._builders
 
     def _builder(self, value: Any) -> _Part:
         if id(value) in self._builders:

@@ -79,6 +79,8 @@ class Watch:
         self.place_assumptions = self._derived.place_assumptions
         self._new_cells: dict[int, types.CellType] = {}
         self._ran_in_forward: set[CodeType] = set()
+        self._operands: list[Any] = []
+        """Of the running instruction."""
         self._passes_id = False
         self._sealed: contextlib.ExitStack | None = None
         self._handlers = _signal_handlers()
@@ -97,6 +99,7 @@ class Watch:
             with bytecode.tracing(self._on_call):
                 yield
         finally:
+            self._operands = []
             if collects:
                 gc.enable()
 
@@ -190,7 +193,7 @@ class Watch:
             self._sealed.close()
             self._sealed = None
             if type(argument) is torch.SymFloat:
-                self.observe(frame, self._derived.seal, argument)
+                self.observe(frame, self._derived.seal, argument, self._operands)
         return self._in_sealed
 
     def observe(self, frame: FrameType, observer: Callable[..., Any], *args: Any) -> Any:
@@ -214,7 +217,7 @@ class Watch:
         if action is Action.GLOBAL:
             self._global(frame, step.detail)
             return False
-        operands = bytecode.operands(frame, step.slots)
+        self._operands = operands = bytecode.operands(frame, step.slots)
         if self.guards.by_user and action in INSPECT and step.detail not in JUDGED_LATER:
             self.tensors.inspected(operands)
         if action is Action.CONTAINS:
@@ -269,6 +272,8 @@ class Watch:
         has_state = type(first) is type(second) and kind_of(type(first)) in COPIED
         if has_state and (id(first) in self.reads.old) != (id(second) in self.reads.old):
             raise Untraceable("asks whether an object is one that it kept")
+        if has_state and first is not second and {id(first), id(second)} <= self.reads.passed:
+            raise Untraceable("asks whether two containers that it is passed are the same")
         self.tensors.identity(first, second)
 
     def _cell(self, cell: types.CellType, name: str) -> None:

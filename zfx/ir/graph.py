@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy
 import torch
 from torch.fx import Graph, Node
 
@@ -17,7 +18,7 @@ from zfx.ir import ops
 from zfx.ir.mesh import COORDINATES, SHARD, Axes
 from zfx.ir.values import Info, Phase, Result, Value
 
-SIZE_NAMESPACE = {"math": math, "torch": torch}
+SIZE_NAMESPACE = {"math": math, "numpy": numpy, "torch": torch}
 SURPLUS = "surplus"
 """In a type, how many more rows a rank's experts get than it sends. Only the tensors tell, so no node may use it."""
 KEPT = "kept"
