@@ -1,6 +1,7 @@
 """Random uses of scratch buffers give what they give in plain PyTorch."""
 
 import random
+from dataclasses import replace
 
 import torch
 
@@ -66,10 +67,9 @@ class Doubles(torch.autograd.Function):
 
 def test_an_absent_gradient_costs_a_custom_backward_nothing():
     def outputs(model, x):
-        first, second = Doubles.apply(x @ model.a)
-        return first.square().sum(), second
+        return Doubles.apply(x @ model.a)
 
-    check(case_of(Lambda(outputs)))
+    check(replace(case_of(Lambda(outputs)), loss=lambda result: result[0].square().sum()))
     words = listing(graph_after("fold_zeros", Lambda(outputs), changes={"tangents": frozenset([0])})[0], "backward")
     assert not {"cos", "add", "add_", "zeros", "zeros_like"} & set(words.split())
 
