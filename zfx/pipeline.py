@@ -6,6 +6,7 @@ from dataclasses import replace
 from torch.fx import Graph
 
 from zfx.errors import OptionError
+from zfx.ir.edits import take_edits
 from zfx.ir.graph import copy_graph, with_sizes
 from zfx.ir.mesh import CONTEXT, EXPERT, TENSOR
 from zfx.ir.pass_spec import BUILT_IN, PassSpec
@@ -130,14 +131,19 @@ def rewrite_steps(trace: Graph, setting: Setting, passes: dict[str, Pass] | None
     """Gives the verified graph after each pass. The next pass edits it, so copy it to keep it."""
     graph = with_sizes(trace, dict(setting.strategy.sizes)) if setting.strategy.sizes else copy_graph(trace)
     applied: list[PassSpec] = []
-    summary = None
-    for name, rewrite in (passes_for(setting) if passes is None else passes).items():
+    summary, built_in = None, list(built_in_passes(setting).values())
+    passes = passes_for(setting) if passes is None else passes
+    for name, rewrite in passes.items():
         graph = rewrite(graph, setting)
         if not isinstance(graph, Graph):
             raise OptionError(f"The pass {name} gave {type(graph).__name__}: it must return the torch.fx.Graph.")
         applied.append(spec_of(name, rewrite, setting))
-        infer_types(graph, name)
-        summary = verify(graph, setting, applied, summary)
+        edited = take_edits(graph)
+        # A user's pass may edit in ways that aren't logged, and the graph that will run doesn't rest on the log.
+        if rewrite not in built_in or len(applied) == len(passes):
+            infer_types(graph, name)
+            edited = None
+        summary = verify(graph, setting, applied, summary, edited)
         yield name, graph
 
 

@@ -74,14 +74,37 @@ def fast_callable(op: Any) -> Callable[..., Any]:
     return _BINDINGS.get(op.name(), op._op) if isinstance(op, torch._ops.OpOverload) else op
 
 
-def set_operands(node: Any, args: tuple, kwargs: dict[str, Any]) -> None:
-    """`create_node` and the node's setters each take several times as long as this, in Python."""
-    node._update_args_kwargs(args, kwargs)
+def enter_node(node: Any, before: Any) -> None:
+    """The rest of `create_node`, which takes several times as long. Its name must be reserved. `before` may be None."""
+    graph, op = node.graph, node.op
+    graph._insert(node) if before is None else before.prepend(node)
+    graph._graph_namespace._obj_to_name[node] = node.name
+    graph._find_nodes_lookup_table.table[op, node.target if op == "call_function" else None][node] = None
+    graph._len += 1
+
+
+def reserve_name(graph: Any, base: str) -> str:
+    """The next of `base`, `base_1` and so on. fx is asked only for the first, since it parses each request."""
+    names = graph._graph_namespace
+    count = names._base_count.get(base)
+    if count is None or (name := f"{base}_{count + 1}") in names._used_names:
+        return names.create_name(base, None)
+    names._base_count[base] = count + 1
+    names._used_names.add(name)
+    return name
+
+
+def reserve_names_of(graph: Any, other: Any) -> None:
+    graph._graph_namespace._used_names.update(node.name for node in other.nodes)
+    graph._graph_namespace._base_count.update(other._graph_namespace._base_count)
 
 
 # A node's `all_input_nodes`, `args` and `kwargs`, without a call in Python or a copy.
 input_nodes: Callable[[Any], Collection[Any]] = operator.attrgetter("_input_nodes")
 node_args, node_kwargs = operator.attrgetter("_args"), operator.attrgetter("_kwargs")
+node_position = operator.attrgetter("_sort_key")
+is_erased: Callable[[Any], bool] = operator.attrgetter("_erased")
+map_nodes: Callable[[Any, Callable[[Any], Any]], Any] = torch._C._fx_map_arg
 
 
 def called_targets(graph: Any) -> list[Any]:

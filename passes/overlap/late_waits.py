@@ -10,8 +10,8 @@ from collections.abc import Hashable
 from torch.fx import Graph, Node
 
 from zfx.ir import ops
-from zfx.ir.effects import Aliases, buffer_accesses
-from zfx.ir.graph import is_tensor_flight, operands, phase_of, value_of
+from zfx.ir.effects import Aliases, buffer_accesses, buffer_users
+from zfx.ir.graph import find, in_order, is_tensor_flight, nodes_in, operands, phase_of, value_of
 from zfx.ir.pass_spec import Property, declare
 from zfx.ir.setting import Setting
 from zfx.ir.values import Form, Phase, Role, Span
@@ -22,7 +22,8 @@ def late_waits(graph: Graph, setting: Setting) -> Graph:
     aliases = Aliases(graph)
     held = _Held(aliases)
     phase = Phase.FORWARD
-    for node in list(graph.nodes):
+    borders = (*find(graph, ops.results), *nodes_in(graph, Phase.BACKWARD)[:1], *nodes_in(graph, Phase.UPDATE))
+    for node in in_order({*buffer_users(graph), *find(graph, ops.allocate), *borders}):
         if phase_of(node) is not phase or node.target is ops.results or node.op == "output":
             held.release_all(node)
             phase = phase_of(node)

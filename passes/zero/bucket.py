@@ -6,7 +6,7 @@ import torch
 from torch.fx import Graph, Node
 
 from zfx.ir import ops
-from zfx.ir.graph import Cursor, erase, find, info, operands, phase_of, substitute
+from zfx.ir.graph import Cursor, erase, find, info, nodes_in, operands, phase_of, substitute
 from zfx.ir.layout import Bucket
 from zfx.ir.pass_spec import Property, declare
 from zfx.ir.roofline import LEFT_FACTOR
@@ -18,7 +18,7 @@ SQUARES = Value((2,), torch.float32)
 
 @declare(gives=Property.BUCKETED)
 def bucket(graph: Graph, setting: Setting) -> Graph:
-    *traced_update, end = [node for node in graph.nodes if phase_of(node) is Phase.UPDATE]
+    *traced_update, end = nodes_in(graph, Phase.UPDATE)
     erase(traced_update)
     _unpack_weights(graph, setting)
     _pack_gradients(graph, setting)

@@ -20,7 +20,7 @@ from zfx.engine.lending import LentParameter, add, begin_backward, reduce_whole
 from zfx.engine.rerun import Rerun, no_double_backward
 from zfx.errors import ZfxError
 from zfx.ir import ops
-from zfx.ir.effects import Aliases, draws_random_numbers
+from zfx.ir.effects import Aliases, is_random
 from zfx.ir.graph import find, info, phase_of
 from zfx.ir.roofline import dwarfs_page_faults
 from zfx.ir.setting import Setting
@@ -83,7 +83,7 @@ class Compiled:
         places = setting.layout.places
         self.owned = [name for name in trace.parameters if setting.owns(places[name][0])]
         self.borrowed = [name for name in trace.parameters if not setting.owns(places[name][0])]
-        self.draws = any(draws_random_numbers(node.target, node.args, node.kwargs) for node in trace.graph.nodes)
+        self.draws = is_random(trace.graph)
         self.is_long = dwarfs_page_faults(self.forward.graph)
         self.has_trained = False
         """Whether a backward has given its weights a `.grad`, or its inputs a gradient."""

@@ -1,7 +1,7 @@
 """Which values share memory, and which nodes read or change it. Traces keep in-place ops, so passes ask here."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -76,13 +76,22 @@ def draws_random_numbers(op: Any, args: tuple, kwargs: dict[str, Any]) -> bool:
     return True
 
 
+def is_random(graph: Graph) -> bool:
+    """Whether one of its nodes may draw random numbers."""
+    schemas = {op: schema_of(op) for op in torch_private.called_targets(graph)}
+    suspects = find(
+        graph, *(op for op, schema in schemas.items() if schema and (schema.is_random or schema.is_foreign))
+    )
+    return any(draws_random_numbers(node.target, node.args, node.kwargs) for node in suspects)
+
+
 def _call(node: Node) -> tuple[Any, tuple]:
     return (node.args[1], node.args[2:]) if node.target is ops.replay else (node.target, node.args)
 
 
 def _arguments(node: Node, places: tuple[tuple[int, str], ...]) -> list[Node]:
-    args = _call(node)[1]
-    if len(places) == 1 and places[0][0] < len(args) and type(only := args[places[0][0]]) is Node:
+    args = operands(node)[2:] if node.target is ops.replay else operands(node)
+    if len(places) == 1 and places[0][0] < len(args) and isinstance(only := args[places[0][0]], Node):
         return [only]
     found: list[Node] = []
     torch.fx.map_arg([args[i] if i < len(args) else node.kwargs.get(name) for i, name in places], found.append)
@@ -164,6 +173,22 @@ class Aliases:
         return not self.changed or all(self.root(item) not in self.changed for item in (node, *node.all_input_nodes))
 
 
+def sharing_memory(roots: Iterable[Node]) -> set[Node]:
+    """The nodes and all views of them. It costs only as much as they have users."""
+    found = set(pending := list(roots))
+    while pending:
+        node = pending.pop()
+        views = [user for user in node.users if user not in found and base_of(user) in found]
+        found.update(views)
+        pending += views
+    return found
+
+
+def buffer_users(graph: Graph) -> set[Node]:
+    """The nodes that have a flat buffer, or a view of one, among their operands. Most compute has none."""
+    return {user for node in sharing_memory(find(graph, ops.state, ops.allocate)) for user in node.users}
+
+
 class Access(NamedTuple):
     """A node's use of a flat buffer."""
 
@@ -176,8 +201,8 @@ class Access(NamedTuple):
 
 def operands_at(node: Node, places: tuple[int, ...]) -> list[Node]:
     found: list[Node] = []
-    if places:
-        torch.fx.map_arg([node.args[place] for place in places], found.append)
+    for place in places:
+        torch_private.map_nodes(operands(node)[place], found.append)
     return found
 
 
@@ -197,7 +222,7 @@ def buffer_accesses(node: Node, aliases: Aliases) -> list[Access]:
 
 def remove_dead_code(graph: Graph) -> Graph:
     aliases = Aliases(graph)
-    needed_memory: set[Node] = set()
+    needed_memory: set[Node | None] = set()
     for node in reversed(graph.nodes):
         if not node.users and node.op == "call_function":
             targets = [aliases.root(target) for target in written_by(node)]
@@ -209,6 +234,6 @@ def remove_dead_code(graph: Graph) -> Graph:
             if removable:
                 graph.erase_node(node)
                 continue
-        if aliases.changed:
-            needed_memory.update(map(aliases.root, sources_of(node)))
+        if aliases.changed:  # Only changed memory matters, and all that shares it has been followed.
+            needed_memory.update(map(aliases.roots.get, sources_of(node)))
     return graph

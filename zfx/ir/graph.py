@@ -14,6 +14,7 @@ from torch.fx import Graph, Node
 
 from zfx import torch_private
 from zfx.ir import ops
+from zfx.ir.edits import LoggedGraph, LoggedNode, note_edit
 from zfx.ir.mesh import COORDINATES, SHARD, Axes
 from zfx.ir.values import Info, Phase, Result, Value
 
@@ -27,6 +28,8 @@ TYPICAL = dict.fromkeys((*COORDINATES.values(), SURPLUS), 0) | {KEPT: sys.maxsiz
 PHASES = list(Phase)
 sources_of = torch_private.input_nodes
 """A node's `all_input_nodes`, for loops over a whole graph. It is no copy, so don't edit the node while you read it."""
+operands: Callable[[Node], tuple[Any, ...]] = torch_private.node_args
+"""`node.args`, for code that knows the op's signature."""
 
 
 def info(node: Node) -> Info:
@@ -35,6 +38,7 @@ def info(node: Node) -> Info:
 
 def annotate(node: Node, **changes: Any) -> None:
     node.meta["zfx"] = replace(info(node), **changes)
+    note_edit(node)
 
 
 def phase_of(node: Node) -> Phase:
@@ -52,11 +56,6 @@ def retype(node: Node, **changes: Any) -> None:
     annotate(node, result=value_of(node).but(**changes))
 
 
-def operands(node: Node) -> tuple[Any, ...]:
-    """`node.args`, for code that knows the op's signature."""
-    return node.args
-
-
 def tensors_in(result: Result) -> list[Value]:
     if isinstance(result, tuple):
         return [value for item in result for value in tensors_in(item)]
@@ -66,7 +65,11 @@ def tensors_in(result: Result) -> list[Value]:
 def find(graph: Graph, *targets: Callable[..., Any], phase: Phase | None = None) -> list[Node]:
     """In the graph's order. It costs only as much as there is to find."""
     calls = (graph.find_nodes(op="call_function", target=target, sort=False) for target in set(targets))
-    return sorted(node for nodes in calls for node in nodes if phase is None or phase_of(node) == phase)
+    return in_order(node for nodes in calls for node in nodes if phase is None or phase_of(node) == phase)
+
+
+def in_order(nodes: Iterable[Node]) -> list[Node]:
+    return sorted(nodes, key=torch_private.node_position)
 
 
 def symbols_of(graph: Graph) -> dict[str, Node]:
@@ -77,15 +80,20 @@ def symbols_of(graph: Graph) -> dict[str, Node]:
 
 def nodes_in(graph: Graph, phase: Phase) -> list[Node]:
     """Of a graph whose phases are in order, as the verifier demands."""
-    nodes, place = list(graph.nodes), PHASES.index(phase)
-    start, stop = (bisect.bisect(nodes, p, key=lambda node: PHASES.index(phase_of(node))) for p in (place - 1, place))
-    return nodes[start:stop]
+    return _by_phase(graph)[PHASES.index(phase)]
+
+
+def _by_phase(graph: Graph) -> list[list[Node]]:
+    nodes = list(graph.nodes)
+    ends = (bisect.bisect(nodes, place, key=lambda node: PHASES.index(phase_of(node))) for place in range(len(PHASES)))
+    return [nodes[start:stop] for start, stop in itertools.pairwise((0, *ends))]
 
 
 def read_by_backward(graph: Graph) -> list[Node]:
     """The nodes of forward that backward reads, in the order in which it first does."""
-    sources = itertools.chain.from_iterable(map(sources_of, nodes_in(graph, Phase.BACKWARD)))
-    return list(dict.fromkeys(filter(set(nodes_in(graph, Phase.FORWARD)).__contains__, sources)))
+    forward, backward = _by_phase(graph)[:2]
+    sources = itertools.chain.from_iterable(map(sources_of, backward))
+    return list(dict.fromkeys(filter(set(forward).__contains__, sources)))
 
 
 def find_on_buckets(graph: Graph, *targets: Callable[..., Any], phase: Phase | None = None) -> list[Node]:
@@ -115,15 +123,29 @@ def op_name(node: Node) -> str:
     return getattr(node.target, "__name__", node.op) if node.op == "call_function" else node.op
 
 
-def add_node(graph: Graph, target: Callable[..., Any], args: tuple, kwargs: dict[str, Any], about: Info) -> Node:
-    return _create(graph, "call_function", target, args, kwargs, target.__name__.partition(".")[0], about)
-
-
-def _create(graph: Graph, op: str, target: Any, args: tuple, kwargs: dict[str, Any], name: str, about: Info) -> Node:
-    node = graph.create_node(op, target, name=name)
-    torch_private.set_operands(node, args, kwargs)
+def add_node(
+    graph: Graph,
+    target: Callable[..., Any],
+    args: tuple,
+    kwargs: dict[str, Any],
+    about: Info,
+    before: Node | None = None,
+) -> Node:
+    """By default at the graph's insertion point."""
+    name = torch_private.reserve_name(graph, target.__name__.partition(".")[0])
+    is_logged = isinstance(graph, LoggedGraph)
+    node = (LoggedNode if is_logged else Node)(graph, name, "call_function", target, args, kwargs)
     node.meta["zfx"] = about
+    torch_private.enter_node(node, before)
+    if is_logged:
+        note_edit(node)
     return node
+
+
+def mapped_operands(node: Node, inputs: Callable[[Node], Any]) -> tuple[tuple, dict[str, Any]]:
+    """Its `args` and `kwargs`, with another value in the place of each node."""
+    args, kwargs = torch_private.node_args(node), torch_private.node_kwargs(node)
+    return torch_private.map_nodes(args, inputs), kwargs and torch_private.map_nodes(kwargs, inputs)
 
 
 class Cursor:
@@ -141,14 +163,13 @@ class Cursor:
         return cls(node.next, phase_of(node), info(node).module if module is None else module)
 
     def add(self, target: Callable[..., Any], *args: Any, result: Result = None, **kwargs: Any) -> Node:
-        with self.successor.graph.inserting_before(self.successor):
-            return add_node(self.successor.graph, target, args, kwargs, Info(self.phase, result, self.module))
+        about = Info(self.phase, result, self.module)
+        return add_node(self.successor.graph, target, args, kwargs, about, self.successor)
 
     def copy(self, node: Node, inputs: Callable[[Node], Any] = lambda source: source) -> Node:
-        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), inputs)
         target: Any = node.target
-        with self.successor.graph.inserting_before(self.successor):
-            return add_node(self.successor.graph, target, args, kwargs, replace(info(node), phase=self.phase))
+        about = replace(info(node), phase=self.phase)
+        return add_node(self.successor.graph, target, *mapped_operands(node, inputs), about, self.successor)
 
     def state(self, kind: str, value: Value) -> Node:
         return self.add(ops.state, kind, value.bucket, result=value)
@@ -187,11 +208,14 @@ def erase(nodes: Iterable[Node]) -> None:
 
 
 def copy_graph(graph: Graph) -> Graph:
-    copy = Graph()
+    copy = LoggedGraph()
     copies: dict[Node, Node] = {}
+    torch_private.reserve_names_of(copy, graph)
     for node in graph.nodes:
-        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), copies.__getitem__)
-        copies[node] = _create(copy, node.op, node.target, args, kwargs, node.name, info(node))
+        args, kwargs = mapped_operands(node, copies.__getitem__)
+        twin = copies[node] = LoggedNode(copy, node.name, node.op, node.target, args, kwargs)
+        twin.meta["zfx"] = node.meta["zfx"]
+        torch_private.enter_node(twin, None)
     return copy
 
 

@@ -122,6 +122,11 @@ class Bucket:
     """Each rank along it computes with one block of each parameter."""
     blocks: int = 1
 
+    @cached_property
+    def indices(self) -> dict[str, int]:
+        """Of the slots, by name."""
+        return {slot.name: index for index, slot in enumerate(self.slots)}
+
     def block_shape(self, slot: Slot) -> tuple[int, ...]:
         return tuple(size // self.blocks if dim == slot.split_dim else size for dim, size in enumerate(slot.shape))
 
@@ -140,7 +145,7 @@ class Bucket:
     def whole_numel(self) -> int:
         return self.shard_numel * self.ways
 
-    @property
+    @cached_property
     def master_dtype(self) -> torch.dtype:
         return torch.promote_types(self.dtype, torch.float32)
 

@@ -1,7 +1,9 @@
 """The types of the values in a step graph."""
 
+import functools
 import math
-from dataclasses import dataclass, replace
+import operator
+from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, NamedTuple
 
@@ -42,9 +44,11 @@ class Placements(NamedTuple):
     sharded: Axes = ()
     partial: Axes = ()
 
+    @functools.cache  # noqa: B019 (there are only a few)
     def on(self, axis: str) -> Form:
         return Form.SHARD if axis in self.sharded else Form.PARTIAL if axis in self.partial else Form.WHOLE
 
+    @functools.cache  # noqa: B019
     def but(self, form: Form, *axes: str) -> "Placements":
         sharded, partial = (set(listed).difference(axes) for listed in self)
         {Form.SHARD: sharded, Form.PARTIAL: partial}.get(form, set()).update(axes)
@@ -104,8 +108,8 @@ class Value:
         """`form` sets the placement on the shard axis."""
         placements = placements if form is None else placements.but(form, SHARD)
         given = (shape, dtype, role, placements, tier, in_flight, bucket, span, symbolic_shape)
-        for name, value in zip(self.__slots__, given, strict=True):
-            object.__setattr__(self, name, value)
+        for assign, value in zip(_VALUE_SETTERS, given, strict=True):
+            assign(self, value)
 
     @property
     def form(self) -> Form:
@@ -126,7 +130,8 @@ class Value:
         return self.numel * self.dtype.itemsize
 
     def but(self, **changes: Any) -> "Value":
-        return replace(self, **changes)
+        """`dataclasses.replace` takes twice as long, and passes and the verifier call this for every buffer."""
+        return Value(**dict(zip(self.__slots__, _value_fields(self), strict=True), **changes))
 
     def sliced(self, start: int, stop: int) -> "Value":
         return self.but(shape=(stop - start,), form=Form.SHARD, span=(start, stop))
@@ -145,6 +150,8 @@ class Value:
         return " ".join(words)
 
 
+_value_fields = operator.attrgetter(*Value.__slots__)
+_VALUE_SETTERS = [vars(Value)[name].__set__ for name in Value.__slots__]
 Result = Value | tuple["Result", ...] | None
 """What a node gives: a tensor, several, or anything else."""
 

@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 
 from zfx.errors import ZfxError
 from zfx.ir import ops
-from zfx.ir.effects import base_of, written_by
+from zfx.ir.effects import base_of, buffer_users, written_by
 from zfx.ir.graph import find, op_name, operands, value_of
 from zfx.ir.values import Form, Phase, Role, StreamName
 from zfx.lowering.schedule import Action, Instruction, Schedule, fused_cast, fused_pack, only_views
@@ -159,16 +159,8 @@ def _steps_that_matter(plan: Schedule, touches: Mapping[int, list[Touch]]) -> li
 
 def _may_touch(graph: Graph) -> set[Node]:
     """All nodes but the compute that has only activations for operands."""
-    buffers = set(pending := find(graph, ops.state, ops.allocate))
-    found = set(find(graph, *ops.ASYNCHRONOUS, ops.wait, ops.grad_norm, ops.update))
-    found.update(pack.prev for pack in find(graph, ops.pack))  # A matmul may write into the bucket itself.
-    while pending:
-        for user in (node := pending.pop()).users:
-            found.add(user)
-            if user not in buffers and base_of(user) is node:
-                buffers.add(user)
-                pending.append(user)
-    return found
+    found = buffer_users(graph).union(find(graph, *ops.ASYNCHRONOUS, ops.wait, ops.grad_norm, ops.update))
+    return found.union(pack.prev for pack in find(graph, ops.pack))  # A matmul may write into the bucket itself.
 
 
 def _touches_of(plan: Schedule, suspects: set[Node]) -> dict[int, list[Touch]]:

@@ -19,15 +19,17 @@ from torch.fx import Graph, Node
 
 from zfx import torch_private
 from zfx.ir import ops
-from zfx.ir.effects import Access, Aliases, buffer_accesses, is_view
+from zfx.ir.effects import Access, Aliases, buffer_accesses, is_view, schema_of, sharing_memory
 from zfx.ir.graph import (
     bucket_of,
     info,
     is_inner_exchange,
     is_tensor_collective,
     is_tensor_flight,
+    nodes_in,
     operands,
     phase_of,
+    sources_of,
     value_of,
 )
 from zfx.ir.op_table import SPECS, Kind
@@ -63,7 +65,7 @@ class Extent(NamedTuple):
     writes: bool
 
 
-@dataclass
+@dataclass(slots=True)
 class Instruction:
     action: Action
     stream: StreamName
@@ -111,7 +113,7 @@ def fused_cast(update: Node) -> Node | None:
 def fused_pack(node: Node) -> Node | None:
     """The pack that a matmul does itself, by writing straight into the bucket."""
     pack = node.next
-    is_only_packed = node.target in WRITE_INTO and pack.target is ops.pack and list(node.users) == [pack]
+    is_only_packed = pack.target is ops.pack and node.target in WRITE_INTO and list(node.users) == [pack]
     return pack if is_only_packed and value_of(node).dtype is value_of(pack.args[1]).dtype else None
 
 
@@ -123,7 +125,7 @@ def only_views(node: Node) -> bool:
 
 
 def schedule(graph: Graph, phase: Phase, aliases: Aliases | None = None) -> Schedule:
-    nodes = [node for node in graph.nodes if phase_of(node) is phase and node.op == "call_function"]
+    nodes = [node for node in nodes_in(graph, phase) if node.op == "call_function"]
     aliases = aliases or Aliases(graph)
     offsets, arena_bytes = _place_buffers(nodes, aliases)
     instructions = _instructions(nodes, aliases, offsets)
@@ -201,11 +203,16 @@ def _instructions(nodes: list[Node], aliases: Aliases, offsets: dict[Node, int])
     instructions = [Instruction(Action.START, StreamName.COMPUTE)]
     awaited: set[tuple[int, StreamName]] = set()
     begun: set[int | None] = set()
-    weights = [node for node in nodes if node.target is ops.state and value_of(node).role is Role.WEIGHT]
+    states = [node for node in nodes if node.target is ops.state]
+    buffers, run, compute = sharing_memory([*states, *offsets]), Action.RUN, StreamName.COMPUTE
+    weights = [node for node in states if value_of(node).role is Role.WEIGHT]
     whole_weights = {node.args for node in weights if value_of(node).form is Form.WHOLE}
-    read_by_forward = {node.args for node in nodes if node.target is ops.state and phase_of(node) is Phase.FORWARD}
+    read_by_forward = {node.args for node in states if phase_of(node) is Phase.FORWARD}
     shards = {state for state in read_by_forward if state[0] in ("weight", "master")} - whole_weights
     for node in nodes:
+        if schema_of(node.target) and buffers.isdisjoint(sources_of(node)) and node.next.target is not ops.pack:
+            instructions.append(Instruction(run, compute, node))  # Most nodes touch only activations.
+            continue
         if node.target in (ops.state, ops.allocate, ops.discard, ops.piece):
             continue
         if node.target is ops.cast and operands(node)[0].target is ops.update and fused_cast(operands(node)[0]) is node:
@@ -253,7 +260,7 @@ def _derive_events(instructions: list[Instruction]) -> None:
     clock_after: dict[int, dict[StreamName, int]] = {}
     last_joined: dict[StreamName, int] = {}
     for position, instruction in enumerate(instructions):
-        if instruction.action is Action.RUN and not instruction.extents:
+        if not instruction.extents and instruction.action is Action.RUN:
             continue
         stream, clock = instruction.stream, clocks[instruction.stream]
         needs = {0} if position else set()

@@ -2,6 +2,7 @@
 
 import functools
 import pickle
+import random
 import re
 
 import pytest
@@ -9,7 +10,8 @@ import torch
 
 from tests.passes.graphs import Chain, Lambda, graph_after
 from zfx.ir import ops
-from zfx.ir.graph import Cursor, annotate, copy_graph, erase, find, retype, substitute, value_of
+from zfx.ir.edits import note_edit, take_edits
+from zfx.ir.graph import Cursor, annotate, copy_graph, erase, find, info, retype, substitute, value_of
 from zfx.ir.skeleton import skeleton
 from zfx.ir.values import Form, Phase, Role, Tier
 from zfx.ir.verify import Rule, VerificationError, infer_types, verify
@@ -67,6 +69,7 @@ def use_before_definition(graph):
 def untyped_node(graph):
     node = first(graph, aten.mm.default)
     del node.meta["zfx"]
+    note_edit(node)
     return node
 
 
@@ -397,13 +400,53 @@ def test_a_broken_rule_is_named_with_its_pass_and_node(spoil, rule, words, last,
     graph, setting, applied = right_graph(last, **options)
     graph = copy_graph(graph)
     summary = verify(graph, setting, applied)
-    assert verify(graph, setting, [*applied, "idle"], summary) is summary or find(graph, ops.loop, ops.deferred)
+    idle = verify(graph, setting, [*applied, "idle"], summary, take_edits(graph))
+    assert idle is summary or find(graph, ops.loop, ops.deferred)
     culprit = spoil(graph)
-    with pytest.raises(VerificationError) as caught:
-        verify(graph, setting, [*applied, "mine"], summary)
-    message = str(pickle.loads(pickle.dumps(caught.value)))
-    assert message.startswith(f'The pass mine broke the rule "{rule}": the node {culprit.name} (')
-    assert re.search(words, message)
+    for edited in (None, take_edits(graph)):
+        with pytest.raises(VerificationError) as caught:
+            verify(graph, setting, [*applied, "mine"], summary, edited)
+        message = str(pickle.loads(pickle.dumps(caught.value)))
+        assert message.startswith(f'The pass mine broke the rule "{rule}": the node {culprit.name} (')
+        assert re.search(words, message)
+
+
+def random_edit(graph, choose):
+    node, other = (choose([node for node in graph.nodes if node.op == "call_function"]) for _ in range(2))
+    source = choose(node.all_input_nodes or [other])
+    edits = [
+        lambda: other.prepend(node),
+        lambda: node.next.append(node),
+        lambda: node.replace_input_with(source, other),
+        lambda: node.replace_all_uses_with(other),
+        lambda: node.update_arg(0, other),
+        lambda: node.insert_arg(0, other),
+        lambda: node.update_kwarg("out", other),
+        lambda: setattr(node, "target", choose([aten.neg_.default, aten.alias.default, abs])),
+        lambda: annotate(node, phase=choose(list(Phase))),
+        lambda: annotate(node, result=info(other).result),
+        lambda: Cursor.before(other).copy(node),
+        lambda: added_after(other, aten.neg.default, node),
+        lambda: erase([] if node.users else [node]),
+    ]
+    choose(edits)()
+
+
+@pytest.mark.parametrize("last", ["prune", "prefetch"])
+def test_checking_what_was_edited_gives_the_verdict_of_checking_all(last):
+    right, setting, applied = right_graph(last, stage=3)
+
+    def verdict(edited):
+        try:
+            return verify(graph, setting, [*applied, "mine"], summary, edited)
+        except Exception as error:
+            return type(error)
+
+    for seed in range(200):
+        graph = copy_graph(right)
+        summary = verify(graph, setting, applied)
+        random_edit(graph, random.Random(seed).choice)
+        assert verdict(take_edits(graph)) == verdict(None), seed
 
 
 def test_every_rule_has_a_graph_that_breaks_it():

@@ -42,6 +42,8 @@ class Flow:
         self._axes = averaged_axes(given)
         self.gradients: dict[str, Node] = {}
         self._terms: dict[Block, Term] = {}
+        self._packed: dict[str | None, Term] = {}
+        """What a buffer holds after its packs, by the axis that it is a block of."""
         self._partials: dict[int, Block] = {}
         self._local_sums: dict[Block, Node] = {}
         self._reductions: dict[Block, Node] = {}
@@ -66,7 +68,9 @@ class Flow:
             raise VerificationError(Rule.REDUCE_ONCE, node, f"packs {name} apart from the rest of its bucket")
         # A block stands for the gradients of all ranks that have its batch.
         axis = self.setting.layout.buckets[block.bucket].axis if value_of(buffer).is_block else None
-        self._terms[block] = Term(1 / self.setting.layout.mesh.copies(axis or ""))
+        if axis not in self._packed:
+            self._packed[axis] = Term(1 / self.setting.layout.mesh.copies(axis or ""))
+        self._terms[block] = self._packed[axis]
         if value is not None:
             self.gradient(node, value, name)
 

@@ -89,10 +89,10 @@ class Memory:
         spec = SPECS[node.target]
         overwritten, changed = operands_at(node, spec.writes), operands_at(node, spec.changes)
         # Until there are buckets, the update takes parameters and their gradients.
-        buffers = [source for source in node.all_input_nodes if bucket_of(source) is not None]
+        buffers = [source for source in sources_of(node) if bucket_of(source) is not None]
         read = [(self._read(node, source), source) for source in buffers if source not in overwritten]
         written = [(self._write(node, source), source) for source in buffers if source in (*overwritten, *changed)]
-        if spec.gives is not None and node.args[spec.gives] in buffers:
+        if spec.gives is not None and operands(node)[spec.gives] in buffers:
             self.blocks[node] = self.blocks[operands(node)[spec.gives]]
         if node.target in ops.ASYNCHRONOUS:
             for writes, touched in enumerate((read, written)):

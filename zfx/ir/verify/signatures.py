@@ -18,6 +18,21 @@ from zfx.ir.verify.rules import Rule, VerificationError
 from zfx.ir.waves import DIRECTION_DTYPE, Wave
 
 TOWARDS_DEVICE = {(Tier.NVME, Tier.CPU), (Tier.CPU, Tier.DEVICE)}
+LOCAL_SIGNATURES = {
+    *(
+        ops.parameter,
+        ops.allocate,
+        ops.discard,
+        ops.piece,
+        ops.unpack,
+        ops.pack,
+        ops.pack_rows,
+        ops.accumulate,
+        ops.cast,
+    ),
+    *(ops.all_gather, ops.reduce_scatter, ops.all_reduce, ops.prefetch, ops.offload, ops.wait),
+}
+"""Their checks read only the setting, the node and its operands' types, whichever passes have run."""
 
 
 def mismatch(node: Node, problem: str) -> VerificationError:
