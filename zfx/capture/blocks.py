@@ -4,7 +4,7 @@ import collections
 import contextvars
 import functools
 import re
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ from zfx.capture import bytecode
 from zfx.capture.fakes import Fake
 from zfx.capture.guards import Guard, Key, same
 from zfx.capture.interception import Entry
-from zfx.capture.likeness import Likeness
+from zfx.capture.likeness import Common, Likeness
 from zfx.capture.numbers import SYMBOLIC
 from zfx.capture.recorder import Recorder
 from zfx.capture.template import Copy, Template
@@ -41,6 +41,9 @@ class Traced:
 
     def __post_init__(self) -> None:
         self.answers = [(guard, guard.now()) for guard in self.watch.guards.answers.values()]
+        self.around_name = functools.cache(functools.partial(_around, self.entry.name))
+        self.guesses = [Common(self.watch.guards.places)]
+        """What the next block may share with this one, most likely first. The last assumes nothing."""
 
 
 def series_of(entries: Iterable[Entry]) -> dict[Entry, Hashable]:
@@ -118,14 +121,22 @@ class Blocks:
             torch.set_autocast_cache_enabled(caches)
 
     def _copy(self, traced: Traced, entry: Entry, arguments: Arguments) -> list[Any]:
-        template, recorder, likeness = traced.template, self._recorder, Likeness()
-        rename = functools.cache(functools.partial(_renamed, traced.entry.name, entry.name))
-        guards = self._guards_for(traced, entry, likeness)
-        if guards is None or (weights := self._weights_for(template, likeness)) is None:
+        template, recorder, places = traced.template, self._recorder, traced.watch.guards.places
+
+        def rename(text: str) -> str:
+            return entry.name.join(traced.around_name(text))
+
+        matches = (self._match(traced, entry, common, rename) for common in traced.guesses)
+        if (match := next(filter(None, matches), None)) is None:
+            return []
+        likeness, guards = match
+        if (weights := self._weights_for(template, likeness)) is None:
             return []
         self._watch.guard_forward(entry)
-        if not self._watch.take_over(traced.watch, guards.items(), rename):
+        if not self._watch.take_over(traced.watch, guards.items()):
             return []
+        if len(traced.guesses) == 1 and (common := likeness.in_common(places)):
+            traced.guesses.insert(0, common)  # This trace has those guards from now on.
         given = {f"input_{position}": tensor for position, tensor in enumerate(arguments.tensors)}
         recorder.constants.update(template.recorder.constants)
         for position, tensor in enumerate(template.recorder.held):
@@ -135,26 +146,26 @@ class Blocks:
 
         def guard_backward() -> None:
             keys = map(likeness.key_for, traced.watch.guards.of_backward)
-            self._watch.take_over(traced.watch, ((key, guards[key]) for key in keys), rename)
+            self._watch.take_over(traced.watch, ((key, guards.get(key) or places[key]) for key in keys))
 
         traced.copies, self.copies = traced.copies + 1, self.copies + 1
         outputs = Copy(template, recorder, given, weights, rename, guard_backward, self._awaiting).run()
         return [traced.outputs.build(outputs, arguments.tensors)]
 
     @staticmethod
-    def _guards_for(traced: Traced, entry: Entry, likeness: Likeness) -> dict[Key, Guard] | None:
-        """None unless the module would do what the traced one did."""
-        guards = {}
-        if not likeness.pair(traced.entry, entry):
+    def _match(
+        traced: Traced, entry: Entry, common: Common, rename: Callable[[str], str]
+    ) -> tuple[Likeness, dict[Key, Guard]] | None:
+        """The module's own guards, or None unless it would do what the traced one did."""
+        likeness = Likeness(common)
+        if common.guards.first_change() is not None or not likeness.pair(traced.entry, entry):
             return None
-        for found in likeness.follow(traced.watch.guards.places.items()):
-            if found is None:
-                return None
-            guards[found[0]] = found[1]
+        if (guards := likeness.follow(common.rest, rename)) is None:
+            return None
         shared = [*traced.outputs.constants, *((guard.read, answer) for guard, answer in traced.answers)]
         shared += traced.watch.reads.identified
         is_alike = all(same(answer, guard.now()) for guard, answer in traced.answers)
-        return guards if is_alike and all(map(likeness.pair, shared, shared)) else None
+        return (likeness, guards) if is_alike and all(map(likeness.pair, shared, shared)) else None
 
     def _weights_for(self, template: Template, likeness: Likeness) -> dict[str, torch.Tensor] | None:
         weights, type_of = {}, self._recorder.fakes.type_of
@@ -167,7 +178,6 @@ class Blocks:
         return weights
 
 
-def _renamed(old: str, new: str, name: str) -> str:
-    if name == old or name.startswith(f"{old}."):  # nearly all, and a search takes ten times as long
-        return new + name.removeprefix(old)
-    return name if old not in name else re.sub(rf"(?<![\w.]){re.escape(old)}\b", lambda _: new, name, count=1)
+def _around(module: str, text: str) -> list[str]:
+    """What stands before and after the module's name, or all of the text if it has none."""
+    return re.split(rf"(?<![\w.]){re.escape(module)}\b", text, maxsplit=1)

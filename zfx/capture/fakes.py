@@ -114,6 +114,9 @@ class Fakes:
         """Of the same type, with memory of its own."""
         return self._new(self._made[id(fake)][1])
 
+    def alias(self, fake: torch.Tensor) -> Fake:
+        return self._new(self._made[id(fake)][1], fake)
+
     def type_of(self, fake: torch.Tensor) -> Hashable:
         return self._made[id(fake)][1]
 

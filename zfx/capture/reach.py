@@ -16,6 +16,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.fx import Node
 
 from zfx import torch_private
+from zfx.capture.bytecode import untraced
 from zfx.capture.recorder import Recorder
 from zfx.capture.untraceable import Untraceable
 from zfx.ir import ops
@@ -79,6 +80,8 @@ class Marks:
         self.recorder, self.everything = recorder, set(reach.outputs)
         self._aliases = Aliases(recorder.graph)
         self._seen: Node = recorder.end.prev
+        self._last = self._seen
+        """The end of what the last autograd node recorded."""
         self._from_tangents: set[Node] = set()
         self._in_function: set[int] | None = None
         self.hooks = contextlib.ExitStack()
@@ -123,10 +126,10 @@ class Marks:
 
     def _after_node(self, sources: set[int], is_custom: bool, gradients: tuple, _: tuple) -> tuple | None:
         self._in_function = None
-        writes_buffer = self._catch_up()
+        since, self._last = self._last, self.recorder.end.prev
         if sources == self.everything:
             return None
-        if writes_buffer:
+        if untraced(self._catch_up, since):
             raise Untraceable("changes a buffer in a part of backward that only some of its outputs lead to")
         return tuple(
             gradient
@@ -135,13 +138,13 @@ class Marks:
             for gradient in gradients
         )
 
-    def _catch_up(self) -> bool:
-        """Takes in the nodes that were recorded since. Gives whether one of them changes a buffer."""
+    def _catch_up(self, since: Node) -> bool:
+        """Takes in the nodes that it hasn't seen. Gives whether one of those after `since` changes a buffer."""
         writes_buffer = False
         while (node := self._seen.next) is not self.recorder.end:
             if node.target is ops.tangent or not self._from_tangents.isdisjoint(sources_of(node)):
                 self._from_tangents.add(node)
-            for target in written_by(node):
+            for target in written_by(node) if node > since else ():
                 writes_buffer |= self._aliases.root(target).op == "placeholder"
             self._seen = node
         return writes_buffer

@@ -87,6 +87,8 @@ class Recorder(torch_private.QuickDispatchMode):
         self._codes: dict[Any, tuple[str, list[str]]] = {}
         self.copied: set[Node] = set()
         """What copies of a template give."""
+        self.spare: set[int] = set()
+        """The ids of gradients that nothing but one weight's `.grad` will read."""
         self._module_since: list[tuple[int, str]] = []
         self.random = RandomOps(device)
         self.scales: dict[float, Any] = {}
@@ -135,8 +137,7 @@ class Recorder(torch_private.QuickDispatchMode):
 
     def add(self, target: Any, args: tuple, kwargs: dict[str, Any], result: Result, module: str | None = None) -> Node:
         about = Info(self.phase, result, self.module if module is None else module)
-        with self.graph.inserting_before(self.end):
-            node = add_node(self.graph, target, args, kwargs, about)
+        node = add_node(self.graph, target, args, kwargs, about, self.end)
         self.prelude.note(node)
         return node
 
@@ -238,6 +239,8 @@ class Recorder(torch_private.QuickDispatchMode):
         return result
 
     def _record(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        if self._is_needless_copy(func, args):
+            return args[0] if func is aten.copy_.default else self._alias(args[0])
         if func.namespace in ("prim", "profiler"):
             return func(*args, **kwargs)
         if func.namespace in COLLECTIVE_NAMESPACES:
@@ -286,6 +289,19 @@ class Recorder(torch_private.QuickDispatchMode):
             self.random.note(node, getattr(drawn, "device", self.device))
         self._bind_result(result, node)
         return result
+
+    def _is_needless_copy(self, func: Any, args: tuple) -> bool:
+        """Autograd would keep a real gradient of the right layout. It copies a fake, since the recorder holds that."""
+        if func is aten.new_empty_strided.default and id(args[0]) in self.spare:
+            return torch_private.accumulating_node() is not None and tuple(args[2]) == args[0].stride()
+        if func is aten.copy_.default and id(args[1]) in self.spare:
+            return torch_private.storage_id(args[0]) == torch_private.storage_id(args[1])
+        return False
+
+    def _alias(self, fake: torch.Tensor) -> torch.Tensor:
+        alias = self.fakes.alias(fake)
+        self._nodes[id(alias)] = (alias, *self._nodes[id(fake)][1:])
+        return alias
 
     def _without_masks(self, tensor: torch.Tensor, indices: list[Any]) -> list[Any]:
         """As the kernel does, so that only the mask is needed to tell the size."""

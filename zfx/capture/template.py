@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.fx.node import map_arg
 
 from zfx import torch_private
 from zfx.capture.bytecode import untraced
@@ -16,8 +15,8 @@ from zfx.capture.recorder import Recorder
 from zfx.capture.untraceable import Untraceable
 from zfx.ir import ops
 from zfx.ir.effects import Aliases
-from zfx.ir.graph import add_node, find, info, operands, phase_of
-from zfx.ir.values import Info, Phase
+from zfx.ir.graph import add_node, find, info, mapped_operands, operands, phase_of
+from zfx.ir.values import Info, Phase, Result
 
 aten = torch.ops.aten
 BORDERS = (ops.results, ops.tangent, ops.gradient, ops.input_gradient)
@@ -42,7 +41,12 @@ class Template:
             value, source = behind_copy(operands(node)[0]), operands(node)[1]
             self.gradients[source] = value, fakes[value]
         calls = [node for node in graph.nodes if node.op == "call_function" and node.target not in BORDERS]
-        self.nodes = {phase: [node for node in calls if phase_of(node) is phase] for phase in Phase}
+        self.kinds: dict[Phase, dict[tuple[Result, str], int]] = {phase: {} for phase in Phase}
+        """Numbers each pair of a type and a module, so that a copy's nodes can share their `Info`."""
+        self.nodes: dict[Phase, dict[Node, int]] = {phase: {} for phase in Phase}
+        for node in calls:
+            about, kinds = info(node), self.kinds[phase_of(node)]
+            self.nodes[about.phase][node] = kinds.setdefault((about.result, about.module), len(kinds))
 
         made = [aliases.root(node) for node, x in zip(self.results, outputs, strict=True) if torch.is_tensor(x)]
         summed = [aliases.root(node) for node, _ in self.gradients.values()]
@@ -94,24 +98,24 @@ class Copy:
 
     def _add(self, phase: Phase, nodes: dict[Node, Any]) -> None:
         recorder, devices = self.recorder, self.template.recorder.random.devices
-        with recorder.graph.inserting_before(recorder.end), torch_private.without_dispatch_modes():
-            for node in self.template.nodes[phase]:
-                target: Any = node.target
-                if target is ops.parameter:
-                    nodes[node] = recorder.node_of(self.weights[operands(node)[0]])
-                elif target is ops.size:
-                    nodes[node] = recorder.size_node(operands(node)[0], node.kwargs)
-                else:
-                    about = node.meta["zfx"]
-                    about = Info(recorder.phase, about.result, self.rename(about.module))
-                    args, kwargs = map_arg((node.args, node.kwargs), nodes.__getitem__)
-                    nodes[node] = add_node(recorder.graph, target, args, kwargs, about)
-                    if node in devices:
+        graph, end, copy_of = recorder.graph, recorder.end, nodes.__getitem__
+        infos = [Info(recorder.phase, result, self.rename(module)) for result, module in self.template.kinds[phase]]
+        for node, kind in self.template.nodes[phase].items():
+            target: Any = node.target
+            if target is ops.parameter:
+                nodes[node] = recorder.node_of(self.weights[operands(node)[0]])
+            elif target is ops.size:
+                nodes[node] = recorder.size_node(operands(node)[0], node.kwargs)
+            else:
+                args, kwargs = mapped_operands(node, copy_of)
+                nodes[node] = add_node(graph, target, args, kwargs, infos[kind], end)
+                if node in devices:
+                    with torch_private.without_dispatch_modes():
                         recorder.random.note(nodes[node], devices[node])
 
     def to_save(self) -> list[torch.Tensor]:
         """A checkpoint gives backward the token of its recomputation, and so leads it to that copy's nodes."""
-        token = torch.empty(0, device=self.recorder.device)
+        token = self.recorder.empty((0,), torch.float32, self.recorder.device)
         self.awaiting[torch_private.storage_id(token)] = self
         return [token, *map(self._tensors.__getitem__, self.template.saved)]
 
@@ -124,7 +128,9 @@ class Copy:
         self.guard_backward()
         nodes = forward._nodes | {self.template.tangents[0]: recorder.node_of(tangent.contiguous())}
         forward._add(Phase.BACKWARD, nodes)
-        return [recorder.stand_for(nodes[node], like) for node, like in self.template.gradients.values()]
+        given = {key: recorder.stand_for(nodes[node], like) for key, (node, like) in self.template.gradients.items()}
+        recorder.spare.update(id(gradient) for source, gradient in given.items() if isinstance(source, str))
+        return list(given.values())
 
 
 class Unshareable(Untraceable):

@@ -82,6 +82,7 @@ class Watch:
         self._passes_id = False
         self._sealed: contextlib.ExitStack | None = None
         self._handlers = _signal_handlers()
+        self._handler_names = {code.co_name for code in self._handlers if code}
 
     @contextlib.contextmanager
     def active(self, passed: Iterable[Any] = ()) -> Iterator[None]:
@@ -111,12 +112,12 @@ class Watch:
         if entry.interception.formats:  # Which forward a quantized layer runs depends on its weight.
             self.reads.item(torch_private.parameter_dict(entry.module), "weight", entry.name)
 
-    def take_over(self, other: "Watch", found: Iterable[tuple[Key, Guard]], rename: Callable[[str], str]) -> bool:
-        """Adds guards that another watch made. Fails at a place that this trace has changed."""
+    def take_over(self, other: "Watch", found: Iterable[tuple[Key, Guard]]) -> bool:
+        """Adds copies of the guards that another watch made. Fails at a place that this trace has changed."""
         guards = self.guards
         for key, guard in found:
             if (own := guards.places.get(key)) is None:
-                own = guards.places[key] = Guard(guard.read, guard.value, guard.write, rename(guard.label), guard.site)
+                own = guards.places[key] = guard
                 self.reads.know(own.value, own.label)
             elif not same(own.value, guard.value):
                 return False
@@ -141,7 +142,7 @@ class Watch:
             return None
         code, caller = frame.f_code, frame.f_back
         trust, from_watched = trust_in(code), caller is not None and type(caller.f_trace) is _Frame
-        if code in self._handlers:
+        if code.co_name in self._handler_names and code in self._handlers:  # A code object is slow to hash.
             return self._seal(frame)
         if code is _call.__code__ or trust in (Trust.USER, Trust.LAYER):
             return self._follow(frame, trust)
