@@ -3,8 +3,6 @@
 import contextlib
 import functools
 import itertools
-import linecache
-import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -15,14 +13,10 @@ from zfx import torch_private
 from zfx.errors import ZfxError
 from zfx.ir import ops
 from zfx.ir.effects import Aliases
-from zfx.ir.graph import SIZE_NAMESPACE, bucket_of, find, info, is_inner_exchange, op_name, operands, value_of
-from zfx.ir.mesh import COORDINATES, SAME_BATCH
-from zfx.ir.traffic import sends_blocks
+from zfx.ir.graph import bucket_of, find, info, mapped_operands, op_name, operands, value_of
 from zfx.ir.values import Phase, Role, StreamName, Tier
 from zfx.lowering.codegen import Watcher, generate
 from zfx.lowering.schedule import Action, Instruction, Schedule, schedule
-from zfx.runtime.comm.rank_sync import digest
-from zfx.runtime.comm.requests import Kind, Request, slots_digest
 from zfx.runtime.device.background import finish_updates, leave_running
 from zfx.runtime.device.cpu_ops import CPU_OPS
 from zfx.runtime.fusion import expecting, run_segment
@@ -33,11 +27,10 @@ from zfx.runtime.memory.arena import by_storage
 from zfx.runtime.memory.buffers import Buffer
 from zfx.runtime.memory.loan import Loan
 from zfx.runtime.model_store import ModelStore
-from zfx.runtime.operations import Operations, describe
+from zfx.runtime.operations import Operations
 from zfx.runtime.optimizer_step import Step
 from zfx.runtime.randomness import random_state, replay
-
-_SERIAL = itertools.count()
+from zfx.runtime.turns import Turns
 
 
 class Program:
@@ -57,41 +50,35 @@ class Program:
         self.schedule = plan or schedule(graph, phase, self.aliases)
         on_cpu = store.device.torch_device.type == "cpu"
         self.code = generate(graph, self.schedule, self.aliases, CPU_OPS if on_cpu else None, watcher)
-        self.packed: dict[int, set[int]] = {}
+        self.packed = self._slots(find(graph, ops.pack, ops.pack_rows, phase=phase))
         """The slots of each bucket that get a gradient."""
-        for node in find(graph, ops.pack, ops.pack_rows, phase=phase):
-            bucket, index = self._slot(node.args[1], operands(node)[2])
-            self.packed.setdefault(bucket, set()).update([] if node.args[0] is None else [index])
-        self.slots_read: dict[int, set[int]] = {}
-        for bucket, index in (self._slot(*node.args) for node in find(graph, ops.unpack, phase=phase)):
-            self.slots_read.setdefault(bucket, set()).add(index)
-        self.turns = _turns(self.schedule)
-        self._turns_taken = {node: describe(node, store) for node in self.turns if store.world.size > 1}
+        self.slots_read = self._slots(find(graph, ops.unpack, phase=phase))
+        self.turns = Turns(graph, self.schedule, store, self.packed)
+        axes = self.turns.split_axes if phase is Phase.FORWARD else ()
+        self._coordinates = [store.mesh.coordinate(store.world.rank, axis) for axis in axes]
         states = map(value_of, find(graph, ops.state, phase=phase))
         self._copies_host_weights = any((value.role, value.tier) == (Role.WEIGHT, Tier.CPU) for value in states)
-        axes = {name: axis for axis, name in COORDINATES.items()}
-        split = [axes[node.name] for node in graph.find_nodes(op="placeholder") if node.name in axes]
-        self._is_split = bool(split) and phase is not Phase.UPDATE
-        self._coordinates = [store.mesh.coordinate(store.world.rank, axis) for axis in split if phase is Phase.FORWARD]
-        self._entry = [Request(Kind.EXCHANGE, store.id)] * bool(self._coordinates)
-        """A rank may have failed since all agreed to share this forward."""
         updates = find(graph, ops.update, phase=phase)
         self._on_update_stream = {bucket_of(node) or 0 for node in updates if info(node).runs_on}
+        self._step: Step | None = None
         self.views: dict[int, list[torch.Tensor]] = {}
         """Those that the bound code holds, by their storage."""
-        self._step: Step | None = None
-        self._sizes: Mapping[str, int] = {}
         self._buffers: dict[Node, Buffer] = {}
         self._bound: tuple[bool, Callable[..., Any]] | None = None
-        # Tracebacks show the generated line that failed.
-        filename = f"<zfx {phase} {next(_SERIAL)}>"
-        linecache.cache[filename] = (len(self.code.source), None, self.code.source.splitlines(True), filename)
-        weakref.finalize(self, linecache.cache.pop, filename, None)
-        self._compiled = compile(self.code.source, filename, "exec")
 
-    def _slot(self, buffer: Any, name: Any) -> tuple[int, int]:
+    def _slot(self, node: Node) -> tuple[Node, int, int]:
+        """Of a pack or an unpack: its buffer, its bucket, and the index of its parameter there."""
+        buffer, name = operands(node) if node.target is ops.unpack else operands(node)[1:3]
         bucket = operands(self.aliases.root(buffer))[-1]
-        return bucket, [slot.name for slot in self.store.states[bucket].bucket.slots].index(name)
+        return buffer, bucket, self.store.states[bucket].bucket.indices[name]
+
+    def _slots(self, nodes: list[Node]) -> dict[int, set[int]]:
+        """By bucket. A pack of None fills no slot."""
+        slots: dict[int, set[int]] = {}
+        for node in nodes:
+            _, bucket, index = self._slot(node)
+            slots.setdefault(bucket, set()).update([] if operands(node)[0] is None else [index])
+        return slots
 
     # Running.
 
@@ -105,14 +92,11 @@ class Program:
         sizes: Mapping[str, int] | None = None,
     ) -> Any:
         """Gives the phase's results. `last` says that the call needs no collective after these."""
-        store, self._sizes = self.store, sizes or {}
-        with store.guarded():
+        with self.store.guarded():
             if self.phase is Phase.BACKWARD:
                 finish_updates()
-            store.sync.announce([*self._entry, *(self._request(node)[0] for node in self._turns_taken)], doing, last)
-            for request in self._entry:
-                store.sync.take_turn(request, doing)
-            with self._failing_safely(), expecting(lambda: self._likely_calls(self._sizes)):
+            self.turns.announce(doing, last, sizes or {})
+            with self._failing_safely(), expecting(lambda: self._likely_calls(sizes or {})):
                 values += self._coordinates
                 return self._call(values, lent, tangents)
 
@@ -121,8 +105,7 @@ class Program:
         try:
             yield
         except BaseException as error:
-            # Other ranks may be waiting for this one's activations.
-            (self.store.sync.give_up if self._is_split else self.store.sync.note_failure)(error)
+            self.turns.note_failure(error)
             if self.store.device.failure.error is None and self.store.sync.fault is None:
                 self.store.device.join()  # The caller may catch the error, and run another program in the arena.
             raise
@@ -192,34 +175,11 @@ class Program:
             if (event := self.store.device.streams[name].record()) is not None:
                 event.synchronize()
 
-    # Taking turns.
-
-    def _request(self, node: Node) -> tuple[Request, set[int]]:
-        """What to ask of the other ranks, and the slots for which this one brings a gradient."""
-        kind, bucket = self.turns[node], bucket_of(node)
-        if is_inner_exchange(node):  # Each rank sends the experts another number of rows.
-            return Request(kind, self.store.id, 0, digest(self.phase, op_name(node), info(node).module)), set()
-        if bucket is None:
-            value = value_of(node)
-            shape = [
-                eval(size, SIZE_NAMESPACE | dict(self._sizes)) for size in value.symbolic_shape or ()
-            ] or value.shape
-            facts = digest(op_name(node), info(node).axes, node.args[1:], value.dtype, tuple(shape))
-            return Request(kind, self.store.id, 0, facts), set()
-        slots = self.packed[bucket] if kind.reduces else set()
-        slots = slots | self.store.gradient(bucket).used if kind is Kind.REDUCE_HELD else slots
-        return Request(kind, self.store.id, bucket, slots_digest(slots), sends_blocks(node)), slots
-
-    def _take_turn(self, node: Node) -> None:
-        if node in self._turns_taken:
-            request, slots = self._request(node)
-            self.store.sync.take_turn(request, self._turns_taken[node], slots)
-
     def _begin_reduction(self, node: Node, bucket: int) -> None:
         gradient = self.store.gradient(bucket)
         gradient.prepare()  # Whatever can fail does so before the other ranks count on this one.
-        self._take_turn(node)
-        gradient.open(self.packed[bucket], is_counted=node in self.turns)
+        self.turns.take(node)
+        gradient.open(self.packed[bucket], is_counted=node in self.turns.kinds)
 
     # Binding.
 
@@ -245,14 +205,13 @@ class Program:
         names |= {"random_state": random_state, "replay": replay} | bodies_on(device)
         for name, node in self.code.views.items():
             if node.target in (ops.unpack, ops.pack, ops.pack_rows):
-                buffer, parameter = operands(node)[:2] if node.target is ops.unpack else operands(node)[1:3]
-                bucket, index = self._slot(buffer, parameter)
+                buffer, bucket, index = self._slot(node)
                 home, flat = store.states[bucket].bucket, self._operand(buffer)().tensor
                 names[name] = (
                     home.block_view(flat, index) if value_of(buffer).is_block else home.slots[index].view(flat)
                 )
             else:
-                args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda source: names[f"v_{source.name}"])
+                args, kwargs = mapped_operands(node, lambda source: names[f"v_{source.name}"])
                 names[name] = node.target(*args, **kwargs)  # type: ignore[operator]
         self.views = by_storage(names[name] for name in self.code.views)
         for name, instruction in self.code.operations.items():
@@ -260,8 +219,7 @@ class Program:
             operation = self._operation(instruction, instruction.node)
             label = f"zfx::{op_name(instruction.node)} {info(instruction.node).module}".strip()
             names[name] = _named(label, operation) if profiling and instruction.action is Action.RUN else operation
-        exec(self._compiled, names)
-        return names.pop(str(self.phase))
+        return self.code.procedure.bind(names)
 
     def unbind(self) -> None:
         self._bound, self._buffers, self.views = None, {}, {}
@@ -298,42 +256,14 @@ class Program:
         issue = operations.bind()
         if self.phase is Phase.UPDATE and bucket is not None:
             return lambda: issue() if self._step is None or bucket in self._step.members else None
-        if node not in self._turns_taken or self.turns[node].reduces:
+        if node not in self.turns.taken or self.turns.kinds[node].reduces:
             return issue
 
         def in_turn(*exchange: Any) -> None:
-            self._take_turn(node)
+            self.turns.take(node)
             issue(*exchange)
 
         return in_turn
-
-
-def _turns(plan: Schedule) -> dict[Node, Kind]:
-    """The nodes before which a rank needs the others. One turn covers all that reduces a bucket.
-
-    The update needs none: ranks agree on the step. Nor do the exchanges of ranks with one batch, which run one program.
-    """
-    turns: dict[Node, Kind] = {}
-    begun: dict[int | None, Node] = {}
-    held: set[int | None] = set()
-    for instruction in plan.instructions if plan.phase is not Phase.UPDATE else ():
-        if (node := instruction.node) is None:
-            continue
-        bucket = bucket_of(node)
-        if instruction.action is Action.BEGIN_REDUCTION:
-            begun[bucket] = node
-        elif node.target is ops.accumulate_locally:
-            held.add(bucket)
-            if begun[bucket] in turns:
-                turns[begun[bucket]] = Kind.REDUCE_LOCAL
-        elif node.target in ops.COLLECTIVES and bucket is None:
-            if info(node).axes[0] not in SAME_BATCH:
-                turns[node] = Kind.EXCHANGE
-        elif node.target in ops.REDUCTIONS:
-            turns[begun[bucket]] = Kind.REDUCE_HELD if bucket in held else Kind.REDUCE
-        elif node.target is ops.all_gather:
-            turns[node] = Kind.GATHER_FOR_BACKWARD if plan.phase is Phase.BACKWARD else Kind.GATHER
-    return turns
 
 
 def _named(label: str, operation: Callable[..., Any]) -> Callable[..., Any]:

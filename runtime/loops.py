@@ -38,8 +38,8 @@ def _lowered(body: Body, device: torch.device) -> Function:
         )
         names: dict[str, Any] = code.constants | {"fused": run_segment}
         names["zeros"] = lambda shape, dtype: torch.zeros(shape, dtype=dtype, device=device)
-        exec(compile(code.source, f"<zfx {body}>", "exec"), names)
-        _LOWERED[body.key, device] = lambda values: names["forward"](values, {}, {})[0]
+        forward = code.procedure.bind(names)
+        _LOWERED[body.key, device] = lambda values: forward(values, {}, {})[0]
     return _LOWERED[body.key, device]
 
 

@@ -18,7 +18,7 @@ from zfx.ir.parts import ENDS_IN_PART, SPREAD
 from zfx.ir.setting import Setting
 from zfx.ir.sizes import Size, sizes_of
 from zfx.ir.tokens import Axis, Partial, name_of, values_of
-from zfx.ir.values import Form, Phase, Role, Value
+from zfx.ir.values import Form, Phase, Role
 from zfx.passes.memory.regions import Survey, copy_on_part
 from zfx.passes.parallel.placement import GROUPED, Placement, Placements, Seeds, users_of
 from zfx.passes.parallel.resharding import Resharder, add_coordinate

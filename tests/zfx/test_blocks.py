@@ -1,6 +1,8 @@
 """Equal blocks are traced once. Blocks that only look equal are not taken for one another."""
 
 import gc
+import traceback
+import types
 import weakref
 
 import peft
@@ -16,6 +18,7 @@ from zfx.capture import blocks
 from zfx.engine.compiled_model import Engine
 from zfx.errors import ZfxError
 from zfx.ir.graph import info, op_name
+from zfx.ir.values import Phase
 
 
 class Block(nn.Module):
@@ -107,6 +110,20 @@ def ties(stack):
     stack.blocks[3].linear.weight = stack.blocks[0].linear.weight
 
 
+def shared_settings(stack):
+    """The first blocks share an object, and a later one has its own."""
+    common = types.SimpleNamespace(gain=2.0)
+    for number, block in enumerate(stack.blocks):
+        block.settings = common if number < 3 else types.SimpleNamespace(gain=float(number - 1))
+
+
+def sets_shared_gain(block, x):
+    stack = block.stack()
+    before, stack.kept = stack.kept, 3.0 if block is stack.blocks[3] else stack.kept
+    x, stack.kept = block(x), before
+    return x
+
+
 def norms(stack):
     for block in stack.blocks:
         block.linear = nn.BatchNorm1d(4)
@@ -154,6 +171,11 @@ CASES = {
         None,
     ),
     "set by the caller": ({"around": sets_gain}, 4),
+    "shared by some": ({"inside": scaled_by(lambda s: s.settings.gain), "setup": shared_settings}, 5),
+    "shared, and set by the caller": (
+        {"inside": scaled_by(lambda s: s.stack().kept), "around": sets_shared_gain, "setup": keeps(lambda _: 2.0)},
+        4,
+    ),
     "autocast": ({"around": in_other_precision}, 5),
     "hooks on what is saved": ({"around": saves_rounded}, 0),
     "differentiated in forward": ({"around": differentiates}, 0),
@@ -199,6 +221,37 @@ def test_a_trace_with_copies_is_freed():
     del model
     gc.collect()
     assert graph() is None
+
+
+def long_block(self, x):
+    for _ in range(4):
+        x = usual(self, x)
+    return x[:, self.columns]
+
+
+def stack_of_long_blocks(depth):
+    stack = Stack()
+    stack.blocks = nn.ModuleList(Block(long_block, stack) for _ in range(depth))
+    for block in stack.blocks:
+        block.register_buffer("columns", torch.arange(4))
+    return zfx.compile(stack, stage=3, bucket_size=20)
+
+
+def test_equal_blocks_share_their_compiled_code():
+    model = stack_of_long_blocks(24)
+    model(torch.ones(2, 4))[0].backward()
+    for phase in (Phase.FORWARD, Phase.BACKWARD):
+        procedure = Engine.of(model).last_call.whole.compiled.latest.program(phase).code.procedure
+        assert procedure.source.count("def ") > 24 and procedure.shapes <= 8
+
+
+def test_an_error_in_shared_code_shows_the_line_of_its_own_block():
+    model = stack_of_long_blocks(7)
+    model.blocks[4].columns += 4
+    with pytest.raises(IndexError) as caught:
+        model(torch.ones(2, 4))
+    *_, frame = (each for each in traceback.extract_tb(caught.tb) if each.filename.startswith("<zfx"))
+    assert frame.name == "forward_4" and frame.line.startswith("v_index_4 = ")
 
 
 def llama(lora):

@@ -60,9 +60,9 @@ class BucketProgram(Program):
         if phase is not Phase.UPDATE and not self._runs_alone:
             plan.instructions[-1].waits.clear()  # Compute waits for the launch's events instead.
         super().__init__(graph, phase, store, plan)
-        self.kind = next(iter(self.turns.values()), None)
+        self.kind = next(iter(self.turns.kinds.values()), None)
         self.doing = next((describe(node, store) for node in find(graph, *ops.COLLECTIVES)), "")
-        self._turns_taken = {}
+        self.turns.taken.clear()
         self._streams = {instruction.stream for instruction in self.schedule.instructions if instruction.extents}
 
     def prepare(self) -> Launch:

@@ -1,9 +1,11 @@
-"""Lowering, second half: writes a phase as one straight-line Python function."""
+"""Lowering, second half: writes a phase as straight-line Python code."""
 
+import itertools
 import operator
-from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
@@ -22,14 +24,16 @@ from zfx.ir.graph import (
     op_name,
     operands,
     read_by_backward,
+    sources_of,
     symbols_of,
     value_of,
 )
 from zfx.ir.mesh import EXPERT
 from zfx.ir.op_table import SPECS, Kind
-from zfx.ir.roofline import flops_of
+from zfx.ir.roofline import LEFT_FACTOR, flops_of
 from zfx.ir.sizes import sizes_of
 from zfx.ir.values import Phase, Value
+from zfx.lowering.outlining import MARK, Procedure, Stretch, marked
 from zfx.lowering.schedule import WRITE_INTO, Action, Instruction, Schedule, fused_pack
 
 aten = torch.ops.aten
@@ -42,6 +46,7 @@ OUT_VARIANTS: dict[Any, Any] = WRITE_INTO | {
     aten.nll_loss_backward.default: aten.nll_loss_backward.grad_input,
 }
 READ_GRAD_MODE = (aten.mkldnn_rnn_layer.default,)  # It keeps what its backward needs only in grad mode.
+FEWEST_BLOCKS, FEWEST_LINES = 4, 16  # to be worth a function for each block
 
 
 class HostOps(Protocol):
@@ -57,13 +62,17 @@ class HostOps(Protocol):
 
 @dataclass
 class Code:
-    """A phase's source, and what its free names are to be bound to."""
+    """A compiled phase, and what its free names are to be bound to."""
 
-    source: str = ""
-    constants: dict[str, Any] = field(default_factory=lambda: dict(SIZE_NAMESPACE))
-    views: dict[str, Node] = field(default_factory=dict)
+    procedure: Procedure
+    constants: dict[str, Any]
+    views: dict[str, Node]
     """Weights, views of weights and places for gradients. They never move, so they are made once."""
-    operations: dict[str, Instruction] = field(default_factory=dict)
+    operations: dict[str, Instruction]
+
+    @property
+    def source(self) -> str:
+        return self.procedure.source
 
 
 def saved_values(graph: Graph) -> list[Node]:
@@ -82,9 +91,25 @@ def generate(
     return _Writer(graph, schedule, aliases, host, watcher).write()
 
 
+def _event(position: int) -> str:
+    return marked(f"event_{position}")
+
+
 def _in_grad_mode(op: Any, *args: Any) -> Any:
     with torch.enable_grad():
         return op(*(arg.detach() if isinstance(arg, torch.Tensor) else arg for arg in args))
+
+
+def _blocks_of(modules: Iterable[str]) -> dict[str, str]:
+    """For each module in a long list of modules, the item of the outermost such list."""
+    places = {name: [(name[: at.start()], at[0]) for at in re.finditer(r"\b\d+\b", name)] for name in modules}
+    lengths = Counter(parent for parent, _ in set(itertools.chain.from_iterable(places.values())))
+    return {
+        name: parent + index
+        for name, within in places.items()
+        for parent, index in reversed(within)
+        if lengths[parent] >= FEWEST_BLOCKS
+    }
 
 
 class _Writer:
@@ -92,39 +117,58 @@ class _Writer:
         self, graph: Graph, schedule: Schedule, aliases: Aliases, host: HostOps | None, watcher: Watcher | None
     ) -> None:
         self.graph, self.schedule, self.aliases, self.host = graph, schedule, aliases, host
-        self.code, self.watcher = Code(), watcher
+        self.watcher, self.is_backward = watcher, schedule.phase is Phase.BACKWARD
+        self.constants: dict[str, Any] = dict(SIZE_NAMESPACE)
+        self.views: dict[Node, str] = {}
+        self.operations: dict[str, Instruction] = {}
         self.lines: list[str] = []
+        self.modules: dict[int, str] = {0: ""}
+        """The module of each node that computes, by its first line."""
         self.locals: dict[Node, int] = {}
         """The last line that uses each local variable."""
         self.constant_names: dict[int, str] = {}
 
     def write(self) -> Code:
         phase = self.schedule.phase
-        received = {
-            Phase.FORWARD: list(self.graph.find_nodes(op="placeholder")),
-            Phase.BACKWARD: saved_values(self.graph),
-            Phase.UPDATE: [],
-        }[phase]
+        received = list(self.graph.find_nodes(op="placeholder")) if phase is Phase.FORWARD else []
+        received += saved_values(self.graph) if phase is Phase.BACKWARD else []
         self.locals = dict.fromkeys(received, 0)
-        self.lines.append(f"[{', '.join(map(self.text, received))}] = values; values.clear(); gradients = {{}}")
+        self.lines.append(f"[{', '.join(map(self.text, received))}] = values; values.clear()")
         for position, instruction in enumerate(self.schedule.instructions):
             self._write_instruction(position, instruction)
+        self.modules[len(self.lines)] = ""
         self.lines.append("return results" if phase is Phase.FORWARD else "return gradients")
 
         dying = defaultdict(list)
         for node, line in self.locals.items():
-            dying[line].append(f"v_{node.name}")
-        body = (line + (f"; del {', '.join(dying[i])}" if i in dying else "") for i, line in enumerate(self.lines))
-        self.code.source = f"def {phase}(values, lent, tangents):\n" + "".join(f"    {line}\n" for line in body)
-        return self.code
+            dying[line].append(f"{MARK}v_{node.name}{MARK}")
+        for line, names in dying.items():
+            self.lines[line] += f"; del {', '.join(names)}"
+        variables = {f"v_{node.name}" for node in self.locals}
+        variables.update(f"event_{place}" for place, step in enumerate(self.schedule.instructions) if step.records)
+        procedure = Procedure(str(phase), self._stretches(), variables)
+        return Code(procedure, self.constants, {name: node for node, name in self.views.items()}, self.operations)
+
+    def _stretches(self) -> list[Stretch]:
+        """The update pauses, which only the main function can."""
+        blocks = _blocks_of(set(self.modules.values())) if self.schedule.phase is not Phase.UPDATE else {}
+        runs = itertools.groupby(self.modules, lambda line: blocks.get(self.modules[line]))
+        starts = {next(lines): block for block, lines in runs}
+        return [
+            Stretch(self.lines[start:stop], starts[start] is not None and stop - start >= FEWEST_LINES)
+            for start, stop in itertools.pairwise([*starts, len(self.lines)])
+        ]
 
     def _write_instruction(self, position: int, instruction: Instruction) -> None:
         stream, node = instruction.stream, instruction.node
-        if instruction.action is Action.FINISH and self.schedule.runs_on:
-            self.lines.append(f"yield [{', '.join(f'event_{earlier}' for earlier in instruction.waits)}]")
+        if node is None and instruction.action is Action.FINISH and self.schedule.runs_on:
+            self.lines.append(f"yield [{', '.join(map(_event, instruction.waits))}]")
             return
-        self.lines += [f"{stream}.wait(event_{earlier})" for earlier in instruction.waits]
-        self.lines += [f"await_weights({bucket}, {self.constant(stream)})" for bucket in instruction.awaited_weights]
+        start = len(self.lines)
+        for earlier in instruction.waits:
+            self.lines.append(f"{stream}.wait({_event(earlier)})")
+        for bucket in instruction.awaited_weights:
+            self.lines.append(f"await_weights({self.constant(bucket)}, {self.constant(stream)})")
         if node is not None and node.target in SPECS and SPECS[node.target].kind is not Kind.VALUE:
             self._write_operation(instruction, node)
         elif node is not None:
@@ -132,8 +176,10 @@ class _Writer:
             if self.watcher and (node in self.locals or node.target in (ops.pack, ops.pack_rows)):
                 seen = self.arguments((node, *(node.args if node.target is ops.fused else ())), {})
                 self.lines.append(f"{self.constant(self.watcher)}({self.constant(node)}, {seen})")
+            if len(self.lines) > start:
+                self.modules[start] = "" if node.target is ops.results else info(node).module
         if instruction.records:
-            self.lines.append(f"event_{position} = {stream}.record()")
+            self.lines.append(f"{_event(position)} = {stream}.record()")
 
     def _write_operation(self, instruction: Instruction, node: Node) -> None:
         """The runtime binds an operation to its buffers. It is passed the ordinary tensors among its operands."""
@@ -142,12 +188,12 @@ class _Writer:
                 self._assign(node, f"{self.text(node.args[0])}.result")
             return
         name = f"{'run' if instruction.action is Action.RUN else 'begin'}_{node.name}"
-        self.code.operations[name] = instruction
+        self.operations[name] = instruction
         is_begun = node in self.locals
         tensors = [node] if is_begun else [source for source in node.all_input_nodes if source in self.locals]
         if node.target is ops.grad_norm:  # The update pauses before it changes anything.
             self.lines.append(f"yield {self.arguments(tuple(tensors), {})}")
-        call = f"{name}({self.arguments(tuple(tensors), {})})"
+        call = f"{marked(name)}({self.arguments(tuple(tensors), {})})"
         if info(node).result is not None and bucket_of(node) is None and not is_begun:
             self._assign(node, call)
         else:
@@ -155,42 +201,42 @@ class _Writer:
 
     def _assign(self, node: Node, expression: str) -> None:
         self.locals[node] = len(self.lines)
-        self.lines.append(f"v_{node.name} = {expression}")
+        self.lines.append(f"{MARK}v_{node.name}{MARK} = {expression}")
 
     def _write_node(self, node: Node) -> None:
         args = operands(node)
         if node.target is ops.unpack or self._is_fixed_view(node):
-            self.code.views[f"v_{node.name}"] = node
+            self.views[node] = f"v_{node.name}"
         elif node.target is ops.pack:
-            self.code.views[f"v_{node.name}"] = node
+            self.views[node] = f"v_{node.name}"
             if args[0] is None:
-                self.lines.append(f"v_{node.name}.zero_()")
+                self.lines.append(f"{self.text(node)}.zero_()")
             elif fused_pack(args[0]) is not node:
-                self.lines.append(f"v_{node.name}.copy_({self.text(args[0])})")
+                self.lines.append(f"{self.text(node)}.copy_({self.text(args[0])})")
         elif node.target is ops.pack_rows:
-            self.code.views[f"v_{node.name}"] = node
-            self.lines.append(f"add_rows(v_{node.name}, {self.text(args[0])}, {self.text(args[3])})")
+            self.views[node] = f"v_{node.name}"
+            self.lines.append(f"add_rows({self.text(node)}, {self.text(args[0])}, {self.text(args[3])})")
         elif node.target is ops.results:
             self.lines.append(f"results = {self.text(args[0])}, {self.text(saved_values(self.graph))}")
         elif node.target in (ops.gradient, ops.input_gradient, ops.output_gradient):
-            self.lines.append(f"gradients[{args[1]!r}] = {self.text(args[0])}")
+            self.lines.append(f"gradients[{self.constant(args[1])}] = {self.text(args[0])}")
         elif (pack := fused_pack(node)) is not None:
             op = self._kernel(node, WRITE_INTO[node.target])
-            self.lines.append(f"{op}({self.arguments(args, node.kwargs)}, out=v_{pack.name})")
+            self.lines.append(f"{op}({self.arguments(args, node.kwargs)}, out={self.text(pack)})")
         else:
             self._assign(node, self._expression(node))
 
     def _is_fixed_view(self, node: Node) -> bool:
-        sources = node.all_input_nodes
-        never_copies = is_view(node) and node.target is not aten.reshape.default
-        return never_copies and len(sources) == 1 and f"v_{sources[0].name}" in self.code.views
+        sources = sources_of(node)
+        has_fixed_source = len(sources) == 1 and not self.views.keys().isdisjoint(sources)
+        return has_fixed_source and is_view(node) and node.target is not aten.reshape.default
 
     def _expression(self, node: Node) -> str:
         args = operands(node)
         if node.target is operator.getitem:
             return f"{self.text(args[0])}[{args[1]}]"
         if node.target is ops.parameter:
-            return f"lent[{args[0]!r}]"
+            return f"lent[{self.constant(args[0])}]"
         if node.target is ops.tangent:
             return f"tangents.pop({args[0]})"
         if node.target is ops.size:
@@ -207,10 +253,11 @@ class _Writer:
 
     def _kernel(self, node: Node, op: Any) -> str:
         """The name of what runs `op`, which is the node's own or its variant with `out`."""
-        first = info(node.args[0]).result if node.args and isinstance(node.args[0], Node) else None
+        args = operands(node)
+        first = info(args[0]).result if args and isinstance(args[0], Node) else None
         if self.host is None or not isinstance(first, Value):
             return self.constant(op)
-        flops = flops_of(node) if self.schedule.phase is Phase.BACKWARD else 0
+        flops = flops_of(node) if self.is_backward and node.target in LEFT_FACTOR else 0
         return self.constant(self.host.faster(node.target, first.dtype, flops) or op)
 
     def _is_large(self, node: Node) -> bool:
@@ -219,8 +266,9 @@ class _Writer:
         if self.host is None or not (is_cast or node.target in OUT_VARIANTS):
             return False
         value = value_of(node)
-        keeps_its_strides = len(value.shape) <= 3 and self.aliases.is_stable(node)
-        return keeps_its_strides and EXPERT not in value.placements.sharded and value.nbytes >= self.host.large_bytes
+        if value.nbytes < self.host.large_bytes or EXPERT in value.placements.sharded:
+            return False
+        return len(value.shape) <= 3 and self.aliases.is_stable(node)  # It keeps its strides.
 
     def _into_huge_pages(self, node: Node) -> str:
         value = value_of(node)
@@ -239,21 +287,22 @@ class _Writer:
         return f"{self._kernel(node, op)}({self.arguments(node.args, node.kwargs)}, {out_name}={out})"
 
     def arguments(self, args: tuple, kwargs: dict[str, Any]) -> str:
-        keywords = [f"{name}={self.text(value)}" for name, value in kwargs.items()]
+        keywords = [f"{name}={self.text(value)}" for name, value in kwargs.items()] if kwargs else ()
         return ", ".join([*map(self.text, args), *keywords])
 
     def text(self, value: Any) -> str:
         if isinstance(value, Node):
             if value in self.locals:
                 self.locals[value] = len(self.lines)
-            return f"v_{value.name}"
-        if isinstance(value, list | tuple):
-            return f"[{', '.join(map(self.text, value))}]"
-        return repr(value) if value is None or type(value) in (bool, int, str) else self.constant(value)
+            return f"{MARK}v_{value.name}{MARK}"
+        if value is None or type(value) in (int, bool, str):
+            return repr(value)
+        return f"[{', '.join(map(self.text, value))}]" if isinstance(value, (list, tuple)) else self.constant(value)
 
     def constant(self, value: Any) -> str:
         if id(value) not in self.constant_names:
             hint = str(value).replace(".", "_") if torch_private.op_schema(value) else "constant"
-            self.constant_names[id(value)] = name = f"{hint}_{len(self.constant_names)}"
-            self.code.constants[name] = torch_private.fast_callable(value)
+            name = f"{hint}_{len(self.constant_names)}"
+            self.constant_names[id(value)] = marked(name) if hint == "constant" else name
+            self.constants[name] = torch_private.fast_callable(value)
         return self.constant_names[id(value)]
