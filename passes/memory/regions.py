@@ -13,12 +13,12 @@ from torch.fx import Graph, Node
 
 from zfx.ir import ops
 from zfx.ir.effects import Aliases, base_of, is_pure, is_view, written_by
-from zfx.ir.graph import Cursor, info, operands, phase_of, symbols_of, value_of
+from zfx.ir.graph import Cursor, annotate, info, operands, phase_of, symbols_of, value_of
 from zfx.ir.loop import TILE, Combine, Loop
 from zfx.ir.setting import Setting
 from zfx.ir.sizes import ONE, Size, product, sizes_of, with_shape
 from zfx.ir.tokens import CONSTANTS, RESHAPES, SHAPES, Axis, Partial, Split, arguments_of, follow, name_of, values_of
-from zfx.ir.values import Info, Phase, Role, Value
+from zfx.ir.values import Phase, Role, Value
 from zfx.passes.memory.shaping import Shaper, new_body
 from zfx.passes.memory.strides import CONTIGUOUS_OPERANDS, known_contiguous, with_observed_strides
 
@@ -377,7 +377,7 @@ def restore_rows(shaper: Shaper, survey: Survey, node: Node, axis: Axis, rows: N
     restored = shaper.from_rows(rows, axis, sizes_of(value_of(node)))
     if not _leads(axis) and node in survey.observed:
         restored = shaper.contiguous(restored)
-    restored.meta["zfx"] = Info(phase_of(restored), value_of(node), info(restored).module)
+    annotate(restored, result=value_of(node))
     if not _leads(axis):
         tolerate_strides(node)
     return restored

@@ -1,7 +1,6 @@
 """Random uses of scratch buffers give what they give in plain PyTorch."""
 
 import random
-from dataclasses import replace
 
 import torch
 
@@ -67,9 +66,10 @@ class Doubles(torch.autograd.Function):
 
 def test_an_absent_gradient_costs_a_custom_backward_nothing():
     def outputs(model, x):
-        return Doubles.apply(x @ model.a)
+        first, second = Doubles.apply(x @ model.a)
+        return (first @ model.b).sum(), second
 
-    check(replace(case_of(Lambda(outputs)), loss=lambda result: result[0].square().sum()))
+    check(case_of(Lambda(outputs)))
     words = listing(graph_after("fold_zeros", Lambda(outputs), changes={"tangents": frozenset([0])})[0], "backward")
     assert not {"cos", "add", "add_", "zeros", "zeros_like"} & set(words.split())
 
