@@ -5,7 +5,9 @@ also knows few of Python's functions. So it sees each such result as a new symbo
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Mapping, Sequence
+from types import CodeType
 from typing import Any
 
 import numpy
@@ -90,10 +92,15 @@ class Derived:
         """Finds the line whose assumption other values of the symbols break."""
         pairs, codes = list(zip(self._assumed, self._sites, strict=False)), self._codes
 
+        @functools.cache
+        def checks() -> list[tuple[CodeType, Site | None]]:
+            texts = ((torch_private.code_of_assumption(guard), site) for guard, site in pairs)
+            inlined = ((NAME.sub(lambda name: codes.get(name[0], name[0]), text), site) for text, site in texts)
+            return [(compile(text, "<assumption>", "eval"), site) for text, site in inlined]
+
         def line(values: Mapping[str, Any]) -> str:
-            for guard, site in pairs:
-                code = NAME.sub(lambda name: codes.get(name[0], name[0]), torch_private.code_of_assumption(guard))
-                with contextlib.suppress(ArithmeticError, ValueError, NameError):
+            for code, site in checks():
+                with contextlib.suppress(ArithmeticError, ValueError, TypeError, NameError):
                     if not eval(code, SIZE_NAMESPACE | dict(values)):
                         return source_of(site)
             return ""

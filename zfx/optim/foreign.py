@@ -122,7 +122,9 @@ def _prepare(optimizer: torch.optim.Optimizer, masters: list[Any], stack: contex
         if not has_own_references(optimizer, masters):
             stack.enter_context(_on_whole_tensors(optimizer, trained))
             return []
-    wider = {master: master.grad.to(master.dtype) for master in trained if master.grad.dtype != master.dtype}
+    with torch_private.without_torch_function():  # Asking a weight for its dtype would take as long as its update.
+        narrow = [master for master in trained if master.grad.dtype != master.dtype]
+    wider = {master: master.grad.to(master.dtype) for master in narrow}
     stack.enter_context(_gradients_replaced(wider))
     return []
 
