@@ -1,7 +1,8 @@
 """What compiling adds to a step, at stage 3 in a fresh process. The first step has one length. The second has another,
 so it is traced again with the length as a symbol. Both are compared with the later steps, which compile nothing. The
 `blocks` cases are narrow Llamas that differ only in depth. The fused cases keep one length: `cold` starts with an empty
-Inductor cache, and `warm` with the one that `cold` leaves.
+Inductor cache, and `warm` with the one that `cold` leaves. Inductor's precompiled header, which takes about 5 s to
+build once for each installation, is kept outside that cache.
 """
 
 import functools
@@ -13,7 +14,7 @@ from benchmarks.harness import models, systems
 from benchmarks.harness.job import Case, Figures, Job
 from benchmarks.harness.measure import now
 from benchmarks.harness.results import Results, Run
-from benchmarks.harness.tables import median, table
+from benchmarks.harness.tables import median, spread, table
 
 FEW, MANY = "4-blocks", "40-blocks"
 
@@ -49,7 +50,7 @@ def report(runs: Results) -> list:
         return f"{run['first_seconds'] / few['first_seconds']:.2f}x" if run.case == MANY else ""
 
     columns = {
-        "added to the first step, s": median("first_seconds"),
+        "added to the first step, s": spread("first_seconds"),
         f"over {FEW}": growth,
         "added to the second, s": median("second_seconds"),
         "a later step, s": median("seconds"),
@@ -61,12 +62,12 @@ JOB = Job(
     measure,
     report,
     {"systems": ["zfx"], "model": models.SMOLLM2, "blocks": None, "fuse": False}
-    | {"stage": 3, "batch": 2, "tokens": 128, "steps": 3},
+    | {"stage": 3, "batch": 2, "tokens": 128, "steps": 3, "rounds": 3},
     cases={
         FEW: {"model": models.TINY, "blocks": 4},
         MANY: {"model": models.TINY, "blocks": 40},
         "smollm2": {},
-        "smollm2-fused-cold": {"fuse": True},
+        "smollm2-fused-cold": {"fuse": True, "rounds": 1},
         "smollm2-fused-warm": {"fuse": True},
     },
     quick={"model": models.TINY, "tokens": 16, "steps": 2},
