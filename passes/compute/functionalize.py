@@ -65,6 +65,8 @@ class _Buffer:
                 elif base_of(user) is not source:
                     if not written_by(user) and getattr(user.target, "is_view", False):  # such as split
                         return False
+                    if user.target is ops.results and self.parts[source]:  # The caller would see other strides.
+                        return False
                     self.accesses.add(user)
                     continue
                 elif name_of(user) in VIEWS and value_of(user).dtype is value_of(source).dtype:

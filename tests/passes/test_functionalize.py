@@ -4,6 +4,7 @@ import random
 
 import torch
 
+import zfx
 from tests.passes.graphs import Lambda, case_of, graph_after, listing
 from zfx.ir.effects import writers
 from zfx.testing import check
@@ -90,3 +91,10 @@ class Transposes(torch.autograd.Function):
 def test_results_lie_in_memory_as_they_did():
     graphs = check(case_of(Lambda(lambda model, x: Transposes.apply(x @ model.a).sum())), each_pass=False).graphs
     assert "masked_fill_" in listing(graphs["fold_zeros"], "forward")
+
+
+def test_a_returned_part_of_a_buffer_keeps_its_strides():
+    def returns_a_part(model, x):
+        return torch.zeros(x.shape[0], 8)[:, :4].copy_(x)
+
+    assert zfx.compile(Lambda(returns_a_part))(torch.ones(3, 4)).stride() == (8, 1)

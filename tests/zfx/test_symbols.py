@@ -115,6 +115,7 @@ def writes_for_a_moment(self, y):
     return y
 
 
+USUAL = (1.0, 2.0)
 PLACES = {
     "tensor": (lambda self, y: y * self.value, set_value(lambda step, v: torch.tensor(v)), 2),
     "buffer": (lambda self, y: y + self.buffer, lambda model, step: setattr(model, "buffer", torch.ones(4) * step), 2),
@@ -136,6 +137,11 @@ PLACES = {
     "written": (counts, lambda model, step: setattr(model, "buffer", torch.ones(4) / (step + 1)), None),
     "appended to": (appends, set_value(lambda step, v: [v]), None),
     "as wide as it is long": (lambda self, y: y * self.value, set_value(lambda step, v: torch.full((4,), v)), 2),
+    "a known tuple": (
+        lambda self, y: y * (2 if self.value is USUAL else self.value[0]),
+        set_value(lambda step, v: USUAL if step % 2 else (v, 3.0)),
+        None,
+    ),
     "one list twice": (lambda self, y: y * self.value[0] * (1 + (self.value is self.other)), twice, None),
     "written for a moment": (writes_for_a_moment, twice, None),
     "identity": (lambda self, y: y * self.value * (1 + (self.value is self.buffer)), share, None),

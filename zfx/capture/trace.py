@@ -239,7 +239,8 @@ class _Tracer(Tracer):
         try:
             with self.tracing():
                 inputs, args, kwargs, extras = self._fake_call()
-                self.watch.reads.passed = set(containers_in((args, kwargs, extras)))
+                call = args, kwargs, extras  # It stays alive, so that no other object gets its `id`.
+                self.watch.reads.passed = set(containers_in(call, places.CONTAINERS)) - {id(())}
                 with places.holding(self.signature.places, extras, self.guards, self.signature.read_in_backward):
                     outputs, flow = self.record(inputs, args, kwargs)
                 self._refuse_shared_containers(outputs, extras)

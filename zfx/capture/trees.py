@@ -119,10 +119,10 @@ def write_back(copies: list[tuple[Any, Any, Any]]) -> None:
         own.update(now) if isinstance(own, dict) else own.extend(now.values())
 
 
-def containers_in(value: Any) -> list[int]:
-    """The `id` of each list and dict within it, as often as it occurs."""
-    inner = [key for item in _entries(value).values() for key in containers_in(item)]
-    return [id(value), *inner] if isinstance(value, list | dict) else inner
+def containers_in(value: Any, kinds: tuple[type, ...] = (list, dict)) -> list[int]:
+    """The `id` of each within it, as often as it occurs."""
+    inner = [key for item in _entries(value).values() for key in containers_in(item, kinds)]
+    return [id(value), *inner] if isinstance(value, kinds) else inner
 
 
 def _leaves(path: str, value: Any) -> Iterator[tuple[str, Any]]:
