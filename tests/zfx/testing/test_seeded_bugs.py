@@ -17,7 +17,7 @@ PLAIN |= dict.fromkeys(("mesh", "reduce_dtype", "predivide", "quantize_traffic")
 NEEDS = {
     "replicas_summed_and_not_averaged": {"ranks": 2, "mesh": {"replicate": 2}},
     "local_sums_never_reduced": {"ranks": 2, "no_sync": True, "micro_batches": 2},
-    "wrong_shard_offset": {"offload_optimizer": "cpu"},
+    "wrong_shard_offset": {"offload_optimizer": "cpu", "ranks": 2, "stage": 1, "staging_size": 1},
     "transfer_never_awaited": {"offload_optimizer": "nvme"},
     "moments_not_written_back": {"offload_optimizer": "nvme"},
     "stale_working_weights": {"precision": "bf16"},
