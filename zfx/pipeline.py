@@ -15,6 +15,7 @@ from zfx.ir.skeleton import StateTypes, declared_state, skeleton
 from zfx.ir.verify import infer_types, verify
 from zfx.passes.compute.cross_entropy import cross_entropy
 from zfx.passes.compute.decompose import decompose
+from zfx.passes.compute.documents import documents
 from zfx.passes.compute.fold_zeros import fold_zeros
 from zfx.passes.compute.functionalize import functionalize
 from zfx.passes.compute.fuse import fuse
@@ -77,6 +78,7 @@ def built_in_passes(setting: Setting) -> dict[str, Pass]:
         (tensor_heads, TENSOR in axes),
         (experts, EXPERT in axes),
         (exchange, bool(axes)),
+        (documents, True),
         (tile, True),
         (low_rank, True),
         (bucket, True),

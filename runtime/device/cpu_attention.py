@@ -13,12 +13,11 @@ import torch
 from torch import Tensor
 
 from zfx import torch_private
-from zfx.ir.attention import by_position
+from zfx.ir.attention import by_position, highest_hidden
 
 aten = torch.ops.aten
 FORWARD = aten._scaled_dot_product_flash_attention_for_cpu.default
 BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
-HIDES = -1e8  # Models also mask with their dtype's lowest number, or with -1e9.
 CALL_COST = 200_000  # multiply-adds that take as long as one more call
 
 
@@ -63,7 +62,7 @@ def _spans(flags: Tensor) -> list[slice]:
 
 def _documents(mask: Tensor, width: int) -> list[Piece]:
     """The blocks of an additive mask that is block-diagonal."""
-    least, length = max(HIDES, torch.finfo(mask.dtype).min / 2), mask.shape[2]
+    least, length = highest_hidden(mask.dtype), mask.shape[2]
     if not (mask.diagonal(-1, 2, 3) <= least).any():
         return []
     hidden = (mask[:, 0] if mask.shape[1] == 1 else mask.amax(1)).le(least).numpy()

@@ -159,7 +159,7 @@ class _Operands(TorchDispatchMode):
         start, kwargs = driver().stub_log_length(), kwargs or {}
         result = func(*args, **kwargs)
         name = func.overloadpacket.__name__
-        if func.namespace == "aten" and not func.is_view and "empty" not in name and name != "is_pinned":
+        if func.namespace in ("aten", "zfx") and not func.is_view and "empty" not in name and name != "is_pinned":
             given = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
             written = [given.get(each.name) for each in func._schema.arguments if each.is_write]
             on_host = not any(getattr(x, "is_cuda", False) for x in tree_leaves((given, result)))

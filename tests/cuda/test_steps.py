@@ -6,6 +6,7 @@ import sys
 import threading
 from unittest import mock
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -19,7 +20,7 @@ from tests.training import opaque_regions
 from tests.zfx.parallel.models import collectives
 from tests.zfx.test_collectives import exchange
 from zfx.engine.compiled_model import Engine
-from zfx.ir import ops, waves
+from zfx.ir import documents, ops, waves
 from zfx.ir.graph import Cursor, find
 from zfx.ir.roofline import flops_of
 from zfx.ir.values import StreamName
@@ -235,6 +236,56 @@ def test_attention_takes_the_plain_models_kernel(padded):
     log = steady_step(training(llama(), stage=3), text(padded=padded))
     ours, theirs = ([entry.name for entry in each.launches("flash", "fmha")] for each in (log, plain_step(padded)))
     assert ours == theirs != []
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_packed_documents_take_flash_attention_for_one_more_wait(checkpointed, monkeypatch):
+    def seen(mask, read=documents._seen):
+        """The device computes nothing, so this says that each row has documents of 100 tokens."""
+        found, positions = read(mask), numpy.arange(mask.shape[1])
+        found[..., 0], found[..., 1] = positions // 100 * 100, positions % 100 + 1
+        return found
+
+    monkeypatch.setattr(documents, "_seen", seen)
+    monkeypatch.setattr("zfx.passes.compute.documents.LAUNCHES_TO_READ_A_COUNT", 1e-3)
+    model, batch = llama(), text(510)
+    batch["attention_mask"] = torch.ones(2, 1, 510, 510, dtype=torch.bool, device="cuda")
+    if checkpointed:
+        model.activation_checkpointing_enable()
+    with rank_0_of(4):
+        job = training(model, stage=3).warm_up(batch, steps=1)
+        with logged(operands=True) as log:
+            job.step(batch)
+        monkeypatch.setattr(documents, "_has_flash", lambda query: False)
+        with logged() as masked:
+            job.step(batch)
+    assert_sound(log)
+    assert len(log.launches("flash_fwd")) == len(masked.launches("fmha_cutlassF")) == 2 + 2 * checkpointed
+    assert log.launches("flash_bwd") and not log.launches("fmha") and not masked.launches("flash")
+    with logged() as one_read:
+        batch["labels"].cpu()
+    assert len(log.of("sync")) == len(masked.of("sync")) + len(one_read.of("sync"))
+
+
+class Scores(nn.Sequential):
+    def forward(self, x, labels, kept):
+        return (super().forward(x).float().log_softmax(1).gather(1, labels[:, None])[:, 0] * kept).sum()
+
+
+def test_masked_tokens_are_skipped_for_one_wait():
+    batch = torch.ones(8192, 4096, device="cuda"), *torch.ones(2, 8192, dtype=torch.int64, device="cuda")
+    with rank_0_of(2):
+        model = Scores(nn.Linear(4096, 4096), nn.Tanh(), nn.Linear(4096, 4096))
+        job = Training(model, lambda model, batch: model(*batch[:2], batch[2].bool()), stage=2)
+        log = steady_step(job, batch, operands=True)
+    assert log.null_pointers() == races(log) == []
+    assert len(log.of("sync")) == 1 and any("nonzero" in entry.op for entry in log)
+
+
+def test_an_input_on_the_host_gets_its_gradient_under_a_loss_scale():
+    x = torch.ones(2, 8, requires_grad=True)
+    zfx.compile(nn.Linear(8, 8), precision="fp16")(x).sum().backward()
+    assert x.grad.is_cpu and x.grad.shape == x.shape
 
 
 def test_a_frequent_tokens_gradient_is_summed_by_the_plain_models_kernel():

@@ -38,7 +38,8 @@ class _ScaleGradient(torch.autograd.Function):
             raise _not_in_fp16("A double backward (create_graph=True)")
         if ctx.results is not None:
             ctx.results.refuse_observed_sources(ctx)
-        return gradient.to(torch.promote_types(gradient.dtype, torch.float32)) * ctx.factor.reshape(()), None, None
+        factor = ctx.factor.reshape(()).to(gradient.device)  # An input or an output may be on the host.
+        return gradient.to(torch.promote_types(gradient.dtype, torch.float32)) * factor, None, None
 
 
 class _Results:

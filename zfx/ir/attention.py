@@ -19,6 +19,11 @@ EFFICIENT_ALIGNMENT = 32  # of that kernel's logsumexp
 MASK_ALIGNMENT = 8  # of the strides of a mask on CUDA
 
 
+def highest_hidden(dtype: torch.dtype) -> float:
+    """Of an additive mask. Models also mask with their dtype's lowest number, or with -1e9."""
+    return max(-1e8, torch.finfo(dtype).min / 2)
+
+
 class Block(NamedTuple):
     queries: slice
     keys: slice

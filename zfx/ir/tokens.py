@@ -307,10 +307,11 @@ def _attention(node: Node) -> Labels | None:
     """Along the batch and the heads. Its other results, such as the generator's state, can't be put together."""
     named = arguments_of(node)
     query = value_of(named["query"])
+    batch = None if "borders" in named else "batch"  # Documents are numbered through all rows.
 
     def row(value: Any) -> Row | None:
         is_by_head = isinstance(value, Value) and len(value.shape) >= 3
-        return ["batch", "head", *[None] * (len(value.shape) - 2)] if is_by_head else None
+        return [batch, "head", *[None] * (len(value.shape) - 2)] if is_by_head else None
 
     tensors = [source for source in node.all_input_nodes if is_tensor(source) and row(value_of(source))]
     if len(query.shape) != 4:
