@@ -72,7 +72,7 @@ def gpu_attention():
 
     def documents(tensors, borders, longest, is_causal, window_size_left, window_size_right, scale=None):
         assert borders.dtype is torch.int32 and borders[0] == 0 and borders[-1] == len(tensors[0])
-        assert longest == borders.diff().max() and all(tensor.stride(-1) == 1 for tensor in tensors[:3])
+        assert longest >= borders.diff().max() and all(tensor.stride(-1) == 1 for tensor in tensors[:3])
         calls.append(("flash", int(borders.diff().square().sum())))
         for start, stop in itertools.pairwise(borders.tolist()):
             shown = torch.ones(stop - start, stop - start, dtype=torch.bool)
@@ -110,7 +110,7 @@ def gpu_attention():
 def attend(kernel, query, key, value, mask):
     """What `scaled_dot_product_attention` does on a GPU, once it has chosen this kernel."""
     if mask is not None and mask.dtype is torch.bool:
-        mask = torch.where(mask, 0.0, -torch.inf).to(query.dtype)
+        mask = torch.where(mask, 0.0, -65504.0 if kernel == "cudnn" else -torch.inf).to(query.dtype)  # as in torch 2.11
     if mask is not None and kernel == "efficient":
         mask = mask.expand(*query.shape[:3], key.shape[2])
     op = getattr(aten, f"_scaled_dot_product_{kernel}_attention")

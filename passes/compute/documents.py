@@ -8,7 +8,7 @@ import torch
 from torch.fx import Graph, Node
 
 from zfx.ir import ops
-from zfx.ir.documents import FIND_DOCUMENTS, TWINS, Packing
+from zfx.ir.documents import FIELDS, FIND_DOCUMENTS, TWINS
 from zfx.ir.effects import Aliases, is_pure, is_view, written_by
 from zfx.ir.graph import Cursor, add_item, find, info, mapped_operands, operands, phase_of, value_of
 from zfx.ir.pass_spec import Property, declare
@@ -66,8 +66,10 @@ def _read_mask(attentions: list[Node], setting: Setting) -> dict[str, Node]:
     if not share or (share < 1 and scores.is_fixed):
         return {}
     tokens = rows * length
-    borders = with_shape(Value((), torch.int32), [Size(tokens.expression + 1, tokens.example + 1)])
-    results = borders, Value((len(Packing._fields),), torch.int64, tier=Tier.CPU)
+    results = tuple(
+        with_shape(Value((), torch.int32, tier=tier), [Size(tokens.expression + more, tokens.example + more)])
+        for tier, more in ((Tier.DEVICE, 1), (Tier.CPU, 1 + FIELDS))
+    )
     cursor, fewest = Cursor.before(attentions[0]), math.ceil(scores.example / share)
     found = cursor.add(FIND_DOCUMENTS, named["attn_bias"], named["query"], fewest, result=results)
     reading = {name: add_item(cursor, found, index) for index, name in enumerate(("borders", "packing"))}

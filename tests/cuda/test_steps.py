@@ -238,15 +238,39 @@ def test_attention_takes_the_plain_models_kernel(padded):
     assert ours == theirs != []
 
 
-@pytest.mark.parametrize("checkpointed", [False, True])
-def test_packed_documents_take_flash_attention_for_one_more_wait(checkpointed, monkeypatch):
-    def seen(mask, read=documents._seen):
-        """The device computes nothing, so this says that each row has documents of 100 tokens."""
+def find_documents_of(length, monkeypatch, read=documents._seen):
+    """The device computes nothing, so this says what the mask holds."""
+
+    def seen(mask):
         found, positions = read(mask), numpy.arange(mask.shape[1])
-        found[..., 0], found[..., 1] = positions // 100 * 100, positions % 100 + 1
+        found[..., 0], found[..., 1] = positions // length * length, positions % length + 1
         return found
 
     monkeypatch.setattr(documents, "_seen", seen)
+
+
+@pytest.mark.parametrize("length", [9, 40, 90, 4096])
+def test_documents_of_any_length_stay_within_their_planned_workspace(length, monkeypatch):
+    def rise(function, *args, **kwargs):
+        torch.cuda.reset_peak_memory_stats()
+        results = function(*args, **kwargs)
+        return results, torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+
+    find_documents_of(length, monkeypatch)
+    query = torch.ones(2, 4096, 8, 64, dtype=torch.bfloat16, device="cuda").transpose(1, 2)
+    inputs = *[query] * 3, query.new_ones(4096, 4096).expand(2, 8, -1, -1)
+    forward, backward = list(documents.TWINS.values())[:2]
+    found, to_read = rise(documents.find_documents, inputs[3], query, 0)
+    reading = dict(zip(("borders", "packing"), found, strict=True))
+    results = forward(*inputs, True, **reading)
+    _, to_differentiate = rise(backward, query, *inputs, *results, 0.0, [True, True, True, False], **reading)
+    assert to_read <= 1.05 * documents.BYTES_TO_READ_A_SCORE * documents.SCORES_AT_ONCE
+    assert found[1][0] and to_differentiate <= 1.05 * documents.WORKSPACE * query.numel()
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_packed_documents_take_flash_attention_for_one_more_wait(checkpointed, monkeypatch):
+    find_documents_of(100, monkeypatch)
     monkeypatch.setattr("zfx.passes.compute.documents.LAUNCHES_TO_READ_A_COUNT", 1e-3)
     model, batch = llama(), text(510)
     batch["attention_mask"] = torch.ones(2, 1, 510, 510, dtype=torch.bool, device="cuda")

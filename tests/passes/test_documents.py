@@ -102,7 +102,9 @@ def test_one_reading_serves_all_layers_and_lengths(kernel, reentrant, options, c
             **options,
         )
     assert (reading.call_count, traces_made(model)) == (3, 2)
-    assert set(calls[-6:]) == {("flash", 40**2 + 88**2 + 93**2 + 35**2)}
+    calls.clear()
+    model(activations(length=128), masks[128]).backward()
+    assert {name for name, _ in calls} == {"flash"}
 
 
 class Edits(Layers):
@@ -128,6 +130,25 @@ def test_a_mask_that_trains_gets_its_gradient_from_the_masked_kernel(calls):
         gradients += torch.autograd.grad(1e4 * model(x, mask), mask)
     torch.testing.assert_close(*gradients, atol=2e-3, rtol=1e-2)
     assert [name for name, _ in calls[4:]] == ["flash", "flash", "efficient", "efficient"]
+
+
+@pytest.mark.parametrize("kernel", ["efficient", "cudnn"])
+def test_many_documents_go_through_backward_in_groups(kernel, calls):
+    mask = packed([100, 126, *[1] * 30], [16] * 16).tril()
+    trains_alike(lambda: Layers(kernel, depth=1), lambda model, x: model(x, mask))
+    names, scores = zip(*calls[2:], strict=True)
+    assert set(names) == {"flash"} and len(names) > 10 and sum(scores) == 2 * (100**2 + 126**2 + 30 + 16**3)
+
+
+def test_cudnns_fill_hides_keys_in_bf16_too(calls):
+    zfx.compile(Layers("cudnn", depth=1).float(), precision="bf16")(activations(), TWO_ROWS.tril())
+    assert calls == [("flash", SPLIT)]
+
+
+def test_a_mask_of_keys_alone_is_not_read(calls):
+    with mock.patch.object(documents, "_seen") as reading:
+        zfx.compile(Layers(depth=1))(activations(), torch.ones(2, 1, 1, LENGTH, dtype=torch.bool))
+    assert calls == [("efficient", WHOLE)] and not reading.called
 
 
 def test_a_short_batch_is_not_worth_a_wait(calls, monkeypatch):

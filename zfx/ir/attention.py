@@ -20,8 +20,8 @@ MASK_ALIGNMENT = 8  # of the strides of a mask on CUDA
 
 
 def highest_hidden(dtype: torch.dtype) -> float:
-    """Of an additive mask. Models also mask with their dtype's lowest number, or with -1e9."""
-    return max(-1e8, torch.finfo(dtype).min / 2)
+    """Of an additive mask. Models also mask with the lowest number or with -1e9, and torch 2.11 with fp16's lowest."""
+    return torch.finfo(torch.float16).min / 2 if dtype.itemsize == 2 else -1e8
 
 
 class Block(NamedTuple):

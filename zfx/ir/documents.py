@@ -5,19 +5,23 @@ results, which also takes that reading. It runs flash attention on the documents
 """
 
 import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy
 import torch
 from torch import Tensor
 from torch.backends.cuda import SDPAParams, can_use_flash_attention
+from torch.nn.attention import current_flash_attention_impl
 
 from zfx import torch_private
 from zfx.ir.attention import EFFICIENT_ALIGNMENT, by_position, highest_hidden
 
 aten = torch.ops.aten
-SCORES_AT_ONCE = 1 << 25  # Reading them takes about 10 bytes each.
-SHORTEST_MEAN = 32  # tokens. Flash attention's backward pads each document's workspace by 128.
+SCORES_AT_ONCE, BYTES_TO_READ_A_SCORE = 1 << 24, 6
+SHORTEST_MEAN = 8  # tokens of a document. The kernel works on blocks of many more.
+PADDING = 128  # rows that flash attention's backward adds to its fp32 workspace for each document
+WORKSPACE = 10  # bytes for each element of the queries that backward may take, however many documents there are
 UNBOUNDED = -1
 _LIBRARY = torch.library.Library("zfx", "FRAGMENT")
 
@@ -30,6 +34,9 @@ class Packing(NamedTuple):
     before: int = UNBOUNDED
     """How far a query sees within its document."""
     after: int = UNBOUNDED
+
+
+FIELDS = len(Packing._fields)
 
 
 def _seen(mask: Tensor) -> numpy.ndarray:
@@ -65,29 +72,44 @@ def _packing(seen: numpy.ndarray) -> tuple[Packing, numpy.ndarray]:
 
 @torch.library.custom_op("zfx::find_documents", mutates_args=())
 def find_documents(mask: Tensor, query: Tensor, fewest_scores: int) -> tuple[Tensor, Tensor]:
-    """Gives the borders on the device, and the `Packing` on the host, which has to wait for it.
+    """Gives the borders on the device, and on the host the `Packing` followed by them.
 
-    A mask with fewer scores for each head isn't worth that wait.
+    The host has to wait for that, which isn't worth it for a mask with fewer scores for each head.
     """
     rows, heads, length, _ = query.shape
     mask = mask.expand(rows, heads, length, length)
-    packing, borders = Packing(), query.new_empty(rows * length + 1, dtype=torch.int32)
-    is_shared = heads == 1 or mask.stride(1) == 0
-    if is_shared and rows * length**2 >= max(fewest_scores, 1) and _has_flash(query):
+    borders = query.new_empty(rows * length + 1, dtype=torch.int32)
+    on_host = numpy.zeros(FIELDS + len(borders), numpy.int32)
+    may_be_packed = (heads == 1 or mask.stride(1) == 0) and mask.stride(2) != 0
+    if may_be_packed and rows * length**2 >= max(fewest_scores, 1) and _has_flash(query):
         packing, found = _packing(_seen(mask[:, 0]))
         if packing.documents:
-            borders[: len(found)].copy_(torch.from_numpy(found.astype(numpy.int32)), non_blocking=True)
-    return borders, torch.tensor(packing, device="cpu")
+            on_host[: FIELDS + len(found)] = *packing, *found
+            borders.copy_(torch.from_numpy(on_host[FIELDS:]), non_blocking=True)
+    return borders, torch.from_numpy(on_host)
 
 
 def _has_flash(query: Tensor) -> bool:
-    return can_use_flash_attention(SDPAParams(query, query, query, None, 0.0, False, False))
+    """Other versions than torch's own differ in what they take."""
+    can_run = can_use_flash_attention(SDPAParams(query, query, query, None, 0.0, False, False))
+    return can_run and current_flash_attention_impl() is None
 
 
 def _flash(op: Any, tensors: list[Tensor], borders: Tensor, packing: Packing, *more: Any, scale: Any) -> Any:
-    borders, is_causal = borders[: packing.documents + 1], (packing.before, packing.after) == (UNBOUNDED, 0)
+    is_causal = (packing.before, packing.after) == (UNBOUNDED, 0)
     how = borders, borders, packing.longest, packing.longest, 0.0, is_causal
     return op(*tensors, *how, *more, scale=scale, window_size_left=packing.before, window_size_right=packing.after)
+
+
+def _groups(borders: numpy.ndarray) -> Iterator[tuple[int, int]]:
+    """The first and last border of each run of documents whose backward stays within `WORKSPACE`."""
+    padded, first = borders + PADDING * numpy.arange(len(borders)), 0
+    # With several runs, a run's three 16-bit gradients take the rest until they are copied.
+    most_rows = padded[-1] if 4 * padded[-1] <= WORKSPACE * int(borders[-1]) else borders[-1]
+    while first < len(borders) - 1:
+        last = max(int(padded.searchsorted(padded[first] + most_rows, "right")) - 1, first + 1)
+        yield first, last
+        first = last
 
 
 def _by_token(tensor: Tensor) -> Tensor:
@@ -102,7 +124,7 @@ def _by_head(result: Tensor, like: Tensor, is_cudnn: bool) -> Tensor:
     return result if all(size == 1 or own == other for size, own, other in strides) else wanted.copy_(result)
 
 
-def _forward(named: dict[str, Any], borders: Tensor, packing: Packing, is_cudnn: bool) -> tuple[Any, ...]:
+def _forward(named: dict[str, Any], borders: Tensor, places: Any, packing: Packing, is_cudnn: bool) -> tuple[Any, ...]:
     query, inputs = named["query"], [_by_token(named[name]) for name in ("query", "key", "value")]
     rows, heads, length, _ = query.shape
     output, sums, *_ = _flash(aten._flash_attention_forward, inputs, borders, packing, False, scale=named.get("scale"))
@@ -114,12 +136,26 @@ def _forward(named: dict[str, Any], borders: Tensor, packing: Packing, is_cudnn:
     return output, sums.contiguous(), *seeds
 
 
-def _backward(named: dict[str, Any], borders: Tensor, packing: Packing, is_cudnn: bool) -> tuple[Any, ...]:
+def _backward(named: dict[str, Any], borders: Tensor, places: Any, packing: Packing, is_cudnn: bool) -> tuple[Any, ...]:
+    """`places` are the borders on the host."""
     incoming, inputs = next(iter(named.values())), [named[name] for name in ("query", "key", "value")]
-    sums = named["logsumexp"].flatten(2)[..., : incoming.shape[2]].transpose(0, 1).flatten(1).contiguous()
-    tensors = [*map(_by_token, (incoming, *inputs, named["out"])), sums]
+    sums = named["logsumexp"].flatten(2)[..., : incoming.shape[2]].transpose(0, 1).flatten(1)
+    tensors = list(map(_by_token, (incoming, *inputs, named["out"])))
     unread = incoming.new_empty(2, dtype=torch.uint64), incoming.new_empty((), dtype=torch.uint64)
-    found = _flash(aten._flash_attention_backward, tensors, borders, packing, *unread, scale=named.get("scale"))
+
+    def on_group(first: int, last: int) -> tuple[Tensor, ...]:
+        tokens, own = slice(int(places[first]), int(places[last])), borders[first : last + 1]
+        operands = [*(tensor[tokens] for tensor in tensors), sums[:, tokens].contiguous()]
+        own = own - tokens.start if first else own
+        return _flash(aten._flash_attention_backward, operands, own, packing, *unread, scale=named.get("scale"))
+
+    if len(groups := list(_groups(places))) == 1:
+        found = on_group(*groups[0])
+    else:
+        found = tuple(tensor.new_empty(tensor.shape) for tensor in tensors[1:4])
+        for first, last in groups:
+            parts = (whole[places[first] : places[last]] for whole in found)
+            list(map(Tensor.copy_, parts, on_group(first, last)))  # No name keeps them alive for the next.
     gradients = tuple(_by_head(gradient, like, is_cudnn) for gradient, like in zip(found, inputs, strict=True))
     return gradients if is_cudnn else (*gradients, None)
 
@@ -131,9 +167,11 @@ def _twin(name: str) -> tuple[Any, Any]:
     on_documents = functools.partial(_backward if name.endswith("backward") else _forward, is_cudnn="cudnn" in name)
 
     def run(*args: Any, borders: Tensor, packing: Tensor, **kwargs: Any) -> Any:
-        if not (found := Packing(*packing.tolist())).documents:
+        on_host = packing.numpy()
+        if not (found := Packing(*on_host[:FIELDS].tolist())).documents:
             return kernel(*args, **kwargs)
-        return on_documents(dict(zip(names, args, strict=False)) | kwargs, borders, found)
+        named, count = dict(zip(names, args, strict=False)) | kwargs, found.documents + 1
+        return on_documents(named, borders[:count], on_host[FIELDS : FIELDS + count], found)
 
     _LIBRARY.define(str(schema).removeprefix("aten::").replace(") ->", ", Tensor borders, Tensor packing) ->"))
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")

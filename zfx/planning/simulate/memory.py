@@ -10,7 +10,7 @@ from itertools import accumulate
 
 from torch.fx import Graph, Node
 
-from zfx.ir import ops
+from zfx.ir import documents, ops
 from zfx.ir.attention import ATTEND_BACKWARD
 from zfx.ir.cost import SMALLEST_KEPT_GRADIENT, gather_scratch, reduce_scratch
 from zfx.ir.effects import Aliases
@@ -183,13 +183,17 @@ def _attention_workspace(backward: Node) -> int:
     """A GPU sums the queries' gradient in fp32, and makes that of shared keys and values for each query head."""
     query, key, value = map(value_of, operands(backward)[1:4])
     group = query.shape[1] // max(key.shape[1], 1)
-    return 4 * query.numel + (group * (key.nbytes + value.nbytes) if group > 1 else 0)
+    per_element = documents.WORKSPACE if "borders" in backward.kwargs else 4
+    return per_element * query.numel + (group * (key.nbytes + value.nbytes) if group > 1 else 0)
 
 
 def _workspace(node: Node, on_gpu: bool) -> int:
     if node.target is ATTEND_BACKWARD:  # It adds up the kernel's gradients of one piece of the queries after another.
         query, key, value = map(value_of, operands(node)[1:4])
         return query.nbytes + key.nbytes + value.nbytes + on_gpu * _attention_workspace(node)
+    if node.target is documents.FIND_DOCUMENTS:
+        rows, _, length, _ = value_of(operands(node)[1]).shape
+        return documents.BYTES_TO_READ_A_SCORE * min(rows * length**2, documents.SCORES_AT_ONCE)
     name = name_of(node)
     return _attention_workspace(node) if on_gpu and name in ATTENTIONS and name.endswith("backward") else 0
 
