@@ -6,9 +6,10 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from tests.ranks import Ranks
+from zfx import progress
 from zfx.capture import ledger
 
-ledger.FREE_CALLS = 10**9  # as in tests/preload.py
+ledger.FREE_CALLS, progress.FIRST_NOTICE = 10**9, 3600.0  # as in tests/preload.py
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.register_profile("long", settings.get_profile("seeded"), max_examples=4000)
 settings.load_profile("seeded")
