@@ -35,7 +35,7 @@ class Branching(Awkward):
     def forward(self, tokens):
         hidden = self.embed(tokens)
         for index, block in enumerate(self.blocks):
-            if (tokens.numpy()[0, index] + index) % 3:
+            if (tokens.cpu().numpy()[0, index] + index) % 3:
                 hidden = hidden + block(hidden) * block[0].weight
         logits = self.head(hidden) * self.temperature
         return {"loss": nn.functional.cross_entropy(logits.float().flatten(0, 1), tokens.roll(1, 1).flatten())}
