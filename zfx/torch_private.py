@@ -129,10 +129,19 @@ def runs_before_dispatch_modes(op: Any) -> bool:
     return any(o.namespace not in ("aten", "prim", "profiler") and is_composite(o) for o in overloads)
 
 
+DEVICE_MODE = DeviceContext.__torch_function__.__code__
+
+
 def function_modes() -> list[Any]:
     """The active modes of `__torch_function__`. That of `with torch.device(...)` is given as its device."""
     modes = map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))
     return [mode.device if isinstance(mode, DeviceContext) else mode for mode in modes]
+
+
+def default_device_again() -> Callable[[], Any]:
+    """Makes a context with the present default device, which torch takes away while backward runs."""
+    device = next((mode for mode in function_modes() if type(mode) is torch.device), None)
+    return lambda: contextlib.nullcontext() if device is None or function_modes() else device
 
 
 def native_x86_matmuls() -> set[torch.dtype]:
@@ -488,7 +497,7 @@ def only_records(mode: Any) -> bool:
     """Whether nothing but this dispatch mode, autograd and torch's own checkpointing sees the ops that run."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     sees_saves = hooks is not None and getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint"
-    is_alone = _get_current_dispatch_mode_stack() == [mode] and not torch._C._len_torch_function_stack()
+    is_alone = _get_current_dispatch_mode_stack() == [mode] and all(type(m) is torch.device for m in function_modes())
     return is_alone and not (sees_saves or is_transforming() or torch.is_inference_mode_enabled())
 
 

@@ -312,6 +312,16 @@ def test_an_input_on_the_host_gets_its_gradient_under_a_loss_scale():
     assert x.grad.is_cpu and x.grad.shape == x.shape
 
 
+def test_a_default_device_places_a_traced_models_new_tensors():
+    class Counts(nn.Linear):
+        def forward(self, x):
+            return nn.functional.silu(super().forward(x)) * torch.arange(8)
+
+    with rank_0_of(2), torch.device("cuda"):
+        job = Training(Counts(8, 8), lambda model, batch: model(batch).sum(), stage=3).warm_up(torch.ones(2, 8))
+        assert not opaque_regions(job.model)
+
+
 def test_a_frequent_tokens_gradient_is_summed_by_the_plain_models_kernel():
     log = steady_step(training(llama(), stage=2), text())
     ours, theirs = ([entry.name for entry in each.launches("embedding_backward")] for each in (log, plain_step()))

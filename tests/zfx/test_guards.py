@@ -307,6 +307,20 @@ def test_a_mode_around_the_call_takes_effect():
     torch.testing.assert_close([doubled, model(x)], [plain * 2, plain])
 
 
+def test_a_default_device_leaves_the_model_compiled():
+    def forward(module, hidden):
+        with_python_wrappers = torch.einsum("ij->ij", nn.functional.silu(hidden)).split(5, 1)[0]
+        return with_python_wrappers.to(hidden.dtype) * torch.arange(5)
+
+    plain, x = seeded(lambda: Applies(forward)), torch.ones(1, 5, requires_grad=True)
+    model = zfx.compile(seeded(lambda: Applies(forward)))
+    for twice in (False, True):
+        with torch.device("cpu"):
+            found, expected = (torch.autograd.grad(m(x).sum(), x, create_graph=twice) for m in (model, plain))
+        torch.testing.assert_close(found, expected)
+        assert not opaque_regions(model)
+
+
 def test_inference_mode_is_seen():
     model = zfx.compile(Applies(lambda module, hidden: hidden * 0 + torch.is_inference_mode_enabled()))
     for inference in (False, True, False):

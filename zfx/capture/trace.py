@@ -186,6 +186,7 @@ def _backward_check(
     arguments = Arguments(*call)
     arguments.set_extras(extras)
     autocast = (device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
+    default_device = torch_private.default_device_again()
 
     def again(trace: Trace, after_forward: Callable[[], None] = lambda: None) -> Trace:
         tracer = new_tracer(arguments, None, after_forward)
@@ -198,7 +199,7 @@ def _backward_check(
     def holds() -> bool:
         trace = reference()
         assert trace is not None
-        with trace.guards.as_traced() as catch_up, torch.enable_grad(), torch.autocast(*autocast):
+        with trace.guards.as_traced() as catch_up, torch.enable_grad(), torch.autocast(*autocast), default_device():
             try:
                 return (again(trace) if trace.copies else trace).equals(again(trace, catch_up))
             except Untraceable:

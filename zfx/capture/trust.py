@@ -55,6 +55,9 @@ _RULES = (
     )
     # Caches mark their tensors for CUDA graphs, which changes no result.
     | _under(_TORCH, Trust.PURE, "_dynamo/decorators.py:mark_static_address")
+    # A default device is a mode that passes each call on. All other modes are refused where they are entered.
+    | _under(_TORCH, Trust.TRANSPARENT, "utils/_device.py:DeviceContext.__torch_function__")
+    | _under(_TORCH, Trust.TRANSPARENT, "overrides.py:_pop_mode_temporarily")
     | _under(_TORCH, Trust.LAYER, "nn/ distributions/ optim/ ao/")
     | _under(_SYMPY, Trust.SEALED, "")
     | _under(_STANDARD, Trust.UTILITY, "warnings.py:deprecated _py_warnings.py:deprecated")

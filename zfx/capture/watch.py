@@ -53,6 +53,12 @@ def _isinstance(example: Any, symbol: Any, classes: Any) -> bool:
     return _call(isinstance, (example, classes), {})
 
 
+def _caller(frame: FrameType) -> FrameType | None:
+    """Not the mode of a default device, which stands between two frames and only passes the call on."""
+    caller = frame.f_back
+    return caller.f_back if caller is not None and caller.f_code is torch_private.DEVICE_MODE else caller
+
+
 def _warning_filters() -> tuple[Any, ...]:
     return tuple(warnings.filters)
 
@@ -143,7 +149,7 @@ class Watch:
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
         if self._sealed is not None:
             return None
-        code, caller = frame.f_code, frame.f_back
+        code, caller = frame.f_code, _caller(frame)
         trust, from_watched = trust_in(code), caller is not None and type(caller.f_trace) is _Frame
         if code.co_name in self._handler_names and code in self._handlers:  # A code object is slow to hash.
             return self._seal(frame)
@@ -337,8 +343,8 @@ class _Frame:
                     watch.place_assumptions(watch.guards.site)
                     watch.guards.site = (frame.f_code, frame.f_lasti)
                 self.hands_over = watch.observe(frame, watch.step, frame, step)
-        elif event == "return" and argument is not None and frame.f_back is not None:
-            caller = frame.f_back.f_trace
+        elif event == "return" and argument is not None and (outer := _caller(frame)) is not None:
+            caller = outer.f_trace
             if type(caller) is _Frame and caller.hands_over:
                 self.watch.observe(frame, self.watch.reads.use, argument)
         return self

@@ -50,13 +50,14 @@ class Rerun:
         self._random = random_state(engine.device) if draws else {}
         kind = engine.device.type
         self._autocast = (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
+        self._default_device = torch_private.default_device_again()
         self._outputs: dict[int, torch.Tensor] = {}
         self._sources: dict[int | str, torch.Tensor] = {}
 
     def run(self, weights: Mapping[str, LentParameter], where: str) -> None:
         if self._outputs:
             return
-        with torch.autocast(*self._autocast), torch_private.with_torch_function():
+        with torch.autocast(*self._autocast), torch_private.with_torch_function(), self._default_device():
             arguments = Arguments(*self._call)
             found = self.engine.trace_cache(self.entry).find(arguments, self.engine.weights)
             is_same = found == (self.trace, self._sizes) and all(map(operator.is_, arguments.tensors, self.inputs))
