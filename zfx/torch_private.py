@@ -493,6 +493,11 @@ def has_saved_tensor_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
+def may_be_in_checkpoint() -> bool:
+    """In its forward with gradients, or in its recomputation."""
+    return has_saved_tensor_hooks() or in_backward()
+
+
 def only_records(mode: Any) -> bool:
     """Whether nothing but this dispatch mode, autograd and torch's own checkpointing sees the ops that run."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)

@@ -45,10 +45,7 @@ def test_architecture_is_one_graph(ranks, name, stage):
 @pytest.mark.parametrize("stage", [1, 3])
 def test_mixtral_is_compiled_outside_a_loop_over_experts(ranks, stage):
     for opaque in ranks(2).run(train_architecture, "mixtral", stage, **LOOPS):
-        # Attention is eager too, since in training the model makes a KV cache that it passes down.
-        with_cache = {f"model.layers.{layer}{part}" for layer in range(2) for part in ("", ".self_attn")}
-        assert opaque.keys() == EXPERTS | with_cache
-        assert all("Cache" in opaque[module].reason for module in with_cache)
+        assert opaque.keys() == EXPERTS  # and not attention, though it is passed a KV cache
 
 
 def batch_norm_statistics(stage, precision):

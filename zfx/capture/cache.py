@@ -121,7 +121,7 @@ class TraceCache:
 
     def _is_due(self, verdict: _Verdict) -> bool:
         """A checkpoint's recomputation must run as its forward did, so there a pause ends only when a step begins."""
-        in_checkpoint = torch_private.in_backward() or torch_private.has_saved_tensor_hooks()
+        in_checkpoint = torch_private.may_be_in_checkpoint()
         may_change = verdict.failures <= SECOND_CHANCES or not in_checkpoint or self.calls == self._first_of_step
         return may_change and self.calls >= verdict.next_attempt
 

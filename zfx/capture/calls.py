@@ -107,6 +107,8 @@ class Calls:
     def _native(self, function: Any, args: list[Any], keywords: dict[str, Any]) -> bool:
         native = natives.describe(function)
         args = [*native.receiver, *args]
+        if args and native.name in GIVE_ADDRESSES:
+            self.reads.refuse_copy(args[0])
         if function is id and args and id(args[0]) in self.reads.old and not is_tensor(args[0]):
             self.reads.identified.append(args[0])
         else:
@@ -238,6 +240,8 @@ class Calls:
             refuse_tensors_in_lists(args)
         if cls in (map, itertools.starmap) and getattr(args[0], "__name__", "") in COPY_FROM_LISTS:
             raise Untraceable("makes tensors from lists that can't be seen")
+        if args and native_base(cls) is weakref.ref:
+            self.reads.refuse_copy(args[0])
         only_refers = native_base(cls) in (object, weakref.ref, functools.partial, types.MethodType)
         return not only_refers and self._hand_over(args, keywords)
 

@@ -43,6 +43,8 @@ class Flow:
     """The held tensors that the graph changes in place."""
     shown: list[int]
     """The inputs whose memory an output shares."""
+    unread: frozenset[int] = frozenset()
+    """The inputs that play no part, as other layers' keys in a cache. Backward must not go on to their makers."""
 
     def obstacle(self, inputs: list[torch.Tensor], held: list[torch.Tensor]) -> str | None:
         """Why the graph doesn't hold for this call. It takes tensors that it is given to share no memory."""
@@ -84,6 +86,9 @@ def trace_gradients(
         views,
         sorted(int(name.removeprefix("held_")) for name in changed if name.startswith("held_")),
         shown,
+        frozenset(
+            i for i, x in enumerate(inputs) if x.requires_grad and x.grad is None and not recorder.node_of(x).users
+        ),
     )
 
 

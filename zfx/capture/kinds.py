@@ -39,6 +39,8 @@ class Kind(Enum):
     OPAQUE = auto()
 
 
+COPIED = (Kind.DICT, Kind.COLLECTION, Kind.HOLDER, Kind.OBJECT)
+"""The kinds of argument of which traced code may get a copy."""
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, range, type(...), torch.dtype, torch.device})
 NATIVE_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
 BUILTIN_METHOD: Any = type(re.compile("").match)
@@ -83,7 +85,7 @@ _WITH_SUBCLASSES: dict[Any, Kind] = {
 }
 
 
-def _per_class(function: Callable[[type], Answer]) -> Callable[[type], Answer]:
+def per_class(function: Callable[[type], Answer]) -> Callable[[type], Answer]:
     """A cache that keeps no class alive, since a local class may hold a model."""
     answers: dict[int, Answer] = {}
 
@@ -111,7 +113,7 @@ def _is_native(cls: type) -> bool:
     )
 
 
-@_per_class
+@per_class
 def _native_position(cls: type) -> int:
     # typing's Generic is written in C from Python 3.12, but holds nothing.
     return next(i for i, base in enumerate(cls.__mro__) if _is_native(base) and base.__module__ != "typing")
@@ -122,7 +124,7 @@ def native_base(cls: type) -> Any:
     return cls.__mro__[_native_position(cls)]
 
 
-@_per_class
+@per_class
 def kind_of(cls: type) -> Kind:
     for roots, kind in _WITH_SUBCLASSES.items():
         if issubclass(cls, roots):

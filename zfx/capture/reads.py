@@ -46,6 +46,8 @@ class Reads:
         self.old: dict[int, Any] = {}
         self.passed: set[int] = set()
         """The copies of the containers among the arguments. The code finds those of the extras in old places."""
+        self.objects: set[int] = set()
+        """The copies of the objects among the arguments."""
         self.only_code = False
         """While set, the code may look up functions and classes but no data, since it has to see later changes."""
         self.takes_addresses = False
@@ -61,6 +63,11 @@ class Reads:
         *others, last = self.identified or [None]
         if self.identified and address == id(last) and id(table) not in self.old and {*table} <= {*map(id, others)}:
             self.identified.pop()
+
+    def refuse_copy(self, value: Any) -> None:
+        """Before code that may go by its identity, or may run after the caller has changed the original."""
+        if id(value) in self.objects:
+            raise Untraceable(f"does more with the {type(value).__name__} that it is passed than use its attributes")
 
     def begin_backward(self) -> None:
         self.guards.in_backward = True
@@ -195,6 +202,8 @@ class Reads:
 
     def attribute(self, owner: Any, name: str, writes: bool = False) -> None:
         cls = type(owner)
+        if self.guards.in_backward:
+            self.refuse_copy(owner)
         if cls is super:
             self.class_attribute(owner.__self_class__, name, shadowed_too=True)
             return
@@ -300,6 +309,7 @@ class Reads:
                 pending += parts()
 
     def _use(self, value: Any, deep: bool) -> Callable[[], Any]:
+        self.refuse_copy(value)
         cls, is_old = type(value), self.is_old(value)
         kind = kind_of(cls)
         self._special_methods(torch.Tensor if kind is Kind.TENSOR else self.class_of(value))

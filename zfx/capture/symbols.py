@@ -73,7 +73,7 @@ class Signature:
     extras: Any = ((),)
     """The structure of those."""
     known: Collection[int] = ()
-    """The lists and dicts that the code reaches in other ways, by `id`."""
+    """What the code reaches in other ways than as an argument, by `id`."""
     dimensions: dict[str, list[Dimension]] = field(default_factory=dict)
     """The dimensions that each symbol stands for. Those of equal size share one."""
     arguments: dict[str, int] = field(default_factory=dict)
@@ -109,8 +109,12 @@ class Signature:
     def shares_containers(self, arguments: Arguments) -> bool:
         """The code gets a copy of each extra, which is right only if no other path leads to it."""
         extras = containers_in(tuple(arguments.extras))
-        others = containers_in((arguments.args, arguments.kwargs)) if extras else []
+        others = [*containers_in((arguments.args, arguments.kwargs)), *map(id, arguments.mutable)] if extras else []
         return any(extras.count(key) > 1 or key in others or key in self.known for key in extras)
+
+    def shares_objects(self, arguments: Arguments) -> bool:
+        """Likewise for the objects among the arguments, and all within them."""
+        return any(id(part) in self.known for part in arguments.mutable)
 
     def differences(self, arguments: Arguments) -> tuple[set[Dimension], set[int]]:
         """The dimensions and numbers that are other than they were, or are symbols."""
@@ -128,6 +132,8 @@ class Signature:
         if not self.add_extras(arguments):
             kinds = zip(self.extras[0], arguments.set_extras(arguments.extras)[0], strict=True)
             return self._change("{}", next((position for position, (a, b) in enumerate(kinds) if a != b), 0), 2)
+        if self.shares_objects(arguments):
+            return Change("an argument that the code also reaches in another way", depth=2)
         tensors, numbers = arguments.tensors, arguments.numbers
         if not (self.dimensions or numbers) and [tensor.shape for tensor in tensors] == self.shapes:
             return {}

@@ -20,6 +20,7 @@ from zfx.capture.fakes import Fakes
 from zfx.capture.gradients import Flow
 from zfx.capture.guards import Guards, same
 from zfx.capture.interception import Entry
+from zfx.capture.kinds import COPIED, kind_of
 from zfx.capture.recorder import Recorder
 from zfx.capture.symbols import Change, Dimension, Numbers, Signature, Sizes
 from zfx.capture.template import Unshareable
@@ -182,9 +183,8 @@ def _backward_check(
     reference: "weakref.ref[Trace]", new_tracer: Callable[..., "_Tracer"], given: Arguments, device: str
 ) -> Callable[[], bool]:
     like = {id(t): torch.empty_like(t, device="meta", requires_grad=t.requires_grad) for t in given.tensors}
-    *call, extras = map_tensors((given.args, given.kwargs, given.extras), lambda x: like[id(x)], copy_all=True)
-    arguments = Arguments(*call)
-    arguments.set_extras(extras)
+    arguments = given.copy(lambda x: like[id(x)])
+    arguments.set_extras(map_tensors(given.extras, lambda x: like[id(x)], copy_all=True))
     autocast = (device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
     default_device = torch_private.default_device_again()
 
@@ -255,10 +255,13 @@ class _Tracer(Tracer):
             self.blocks.release()
 
     def _refuse_shared_containers(self, outputs: Outputs, extras: list[Any]) -> None:
-        if extras:
-            self.signature.known = {key for key, old in self.watch.reads.old.items() if type(old) in (list, dict)}
-            if self.signature.shares_containers(self.arguments) or any(map(outputs.holds, containers_in(extras))):
-                raise Untraceable("shares or returns a container that keeps being replaced")
+        signature, arguments, old = self.signature, self.arguments, self.watch.reads.old
+        if extras or arguments.mutable:
+            signature.known = {key for key, value in old.items() if kind_of(type(value)) in COPIED}
+        if signature.shares_containers(arguments) or any(map(outputs.holds, containers_in(extras) if extras else ())):
+            raise Untraceable("shares or returns a container that keeps being replaced")
+        if signature.shares_objects(arguments):
+            raise Untraceable("is passed an object that it also reaches in another way")
 
     def _finish(self, outputs: Outputs, flow: Flow) -> Trace:
         recorder = self.recorder
@@ -293,5 +296,7 @@ class _Tracer(Tracer):
         open_numbers = (*self.numbers.arguments, *range(self.arguments.own[1], len(self.arguments.numbers)))
         numbers = iter(self.signature.open_numbers(open_numbers, recorder.symbols))
         call = (self.arguments.args, self.arguments.kwargs, self.arguments.extras)
-        args, kwargs, extras = map_tensors(call, lambda tensor: fakes[id(tensor)], copy_all=True, numbers=numbers)
+        args, kwargs, extras = map_tensors(
+            call, lambda tensor: fakes[id(tensor)], copy_all=True, numbers=numbers, objects=bool(self.arguments.mutable)
+        )
         return list(fakes.values()), args, kwargs, extras

@@ -17,9 +17,10 @@ from zfx.capture.guards import Guard
 from zfx.capture.interception import Entry
 from zfx.capture.leaks import holds_fakes
 from zfx.capture.recorder import Recorder
-from zfx.capture.trees import Arguments, Outputs
+from zfx.capture.trees import Arguments, Outputs, is_object
 from zfx.capture.untraceable import Untraceable, first_line, line_of
 from zfx.capture.watch import Watch
+from zfx.capture.write_back import Before, writing_back
 from zfx.ir.effects import remove_dead_code
 from zfx.ir.layout import Layout
 from zfx.ir.skeleton import add_updates
@@ -146,7 +147,10 @@ class Tracer:
     def record(self, inputs: list[torch.Tensor], args: tuple, kwargs: dict[str, Any]) -> tuple[Outputs, Flow]:
         """`inputs` are the fakes among the arguments."""
         recorder = self.recorder
-        passed = Arguments(args, kwargs)
+        passed = Arguments(args, kwargs, bool(self.arguments.mutable))
+        before = Before(passed.mutable)
+        self.watch.reads.passed.update(map(id, passed.mutable))
+        self.watch.reads.objects = {id(part) for part in passed.mutable if is_object(part)}
         self.watch.tensors.inputs.update(zip(map(id, inputs), self.arguments.tensors, strict=True))
         modes = torch_modes(self.weights.device.type)
 
@@ -158,12 +162,14 @@ class Tracer:
             raise Untraceable("changes whether an argument requires a gradient")
         if any(fake.requires_grad != (name in self.weights.trainable) for name, fake in self.stand_ins.items()):
             raise Untraceable("freezes or unfreezes a parameter", may_pass=True)
-        if not passed.is_unchanged():
+        if not passed.mutable and not passed.is_unchanged():
             raise Untraceable("changes a list or dict that it is passed")
         if modes != torch_modes(self.weights.device.type):
             raise Untraceable("leaves one of torch's switches changed")
         self._refuse_leaks()
-        outputs = Outputs(result, inputs, self.watch.reads.old)
+        result = (result, before.changes()) if passed.mutable else result
+        outputs = Outputs(result, inputs + passed.mutable, self.watch.reads.old)
+        outputs.build = writing_back(outputs.build) if passed.mutable else outputs.build
         flow = trace_gradients(recorder, inputs, self.stand_ins, outputs.values, self._in_backward)
         recorder.check_storages()
         recorder.check_held(self.watch.reads.old)

@@ -13,24 +13,69 @@ from typing import Any
 import torch
 
 from zfx.capture.fakes import Fake
+from zfx.capture.kinds import SCALARS, native_base, per_class
 from zfx.capture.numbers import NUMBERS, SYMBOLIC
 from zfx.capture.untraceable import Untraceable
 
 ATOMS = (type(None), bool, int, float, complex, str, bytes, range, type(...), enum.Enum, torch.dtype, torch.device)
 CALLABLES = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType, functools.partial, torch.nn.Module)
 RECORDS = (collections.UserDict, collections.UserList, types.SimpleNamespace)
+MOST_PARTS, DEEPEST = 4096, 12  # of arguments that include an object. Each call goes through them all.
 
 
-def _is_record(value: Any) -> bool:
-    return (dataclasses.is_dataclass(value) and not isinstance(value, type)) or isinstance(value, RECORDS)
+def _is_record(value: Any, objects: bool = False) -> bool:
+    is_known = (dataclasses.is_dataclass(value) and not isinstance(value, type)) or isinstance(value, RECORDS)
+    return is_known or (objects and is_object(value))
 
 
-def _attributes(value: Any) -> dict[str, Any]:
-    slots = [name for cls in type(value).__mro__ for name in vars(cls).get("__slots__", ()) if name[:2] != "__"]
+def is_object(value: Any) -> bool:
+    """Whether it is no container, and all of its state is attributes."""
+    return _has_only_a_dict(type(value))
+
+
+@per_class
+def _has_only_a_dict(cls: type) -> bool:
+    if native_base(cls) is not object or issubclass(cls, (*ATOMS, *CALLABLES, *SYMBOLIC)):
+        return False
+    return cls.__dictoffset__ != 0 and not hasattr(cls, "__del__") and not any(map(_slots_in, cls.__mro__))
+
+
+def _slots_in(cls: type) -> Any:
+    return vars(cls).get("__slots__", ())
+
+
+@per_class
+def _slots(cls: type) -> list[str]:
+    return [name for base in cls.__mro__ for name in _slots_in(base) if name[:2] != "__"]
+
+
+def mutable_parts(args: tuple, kwargs: dict[str, Any]) -> list[Any]:
+    """The objects, records, lists and dicts in a call, or none if it can't be copied as a tree."""
+    found: dict[int, Any] = {}
+    level, count = [*args, *kwargs.values()], 0
+    for _ in range(DEEPEST):
+        values, level = level, []
+        for value in values:
+            if type(value) in SCALARS or isinstance(value, (torch.Tensor, *ATOMS, *CALLABLES, *SYMBOLIC, slice)):
+                continue
+            is_container = isinstance(value, tuple | list | dict)
+            count += 1 + (len(value) if is_container else 0)
+            if not (is_container or _is_record(value, True)) or id(value) in found or count > MOST_PARTS:
+                return []
+            level += (*entries_of(value).values(), *attributes_of(value).values())
+            if not isinstance(value, tuple):
+                found[id(value)] = value
+        if not level:
+            return list(found.values())
+    return []
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    slots = _slots(type(value))
     return {name: getattr(value, name) for name in slots if hasattr(value, name)} | getattr(value, "__dict__", {})
 
 
-def _entries(value: Any) -> dict[Any, Any]:
+def entries_of(value: Any) -> dict[Any, Any]:
     if isinstance(value, dict):
         return dict(value.items())
     return dict(enumerate(value)) if isinstance(value, tuple | list | collections.deque) else {}
@@ -41,7 +86,7 @@ def _maker(like: Any) -> Callable[[dict[Any, Any], dict[str, Any]], Any]:
     cls = type(like)
     if isinstance(like, tuple):
         make = getattr(cls, "_make", cls)
-        return lambda entries, attributes: _with_attributes(make(entries.values()), attributes)
+        return lambda entries, attributes: set_attributes(make(entries.values()), attributes)
     bases = (collections.OrderedDict, collections.defaultdict, dict, list, collections.deque, types.SimpleNamespace)
     base: Any = next((base for base in bases if isinstance(like, base)), object)
     setup = (like.default_factory,) if base is collections.defaultdict else ()
@@ -55,29 +100,43 @@ def _maker(like: Any) -> Callable[[dict[Any, Any], dict[str, Any]], Any]:
                 base.__setitem__(made, key, item)
         elif entries:
             base.extend(made, entries.values())
-        return _with_attributes(made, attributes)
+        return set_attributes(made, attributes)
 
     return build
 
 
-def _with_attributes(made: Any, attributes: dict[str, Any]) -> Any:
+def set_attributes(made: Any, attributes: dict[str, Any]) -> Any:
     for name, item in attributes.items():
-        object.__setattr__(made, name, item)
+        if type(getattr(type(made), name, None)) is property:  # Its setter has run already.
+            vars(made)[name] = item
+        else:
+            object.__setattr__(made, name, item)
     return made
 
 
 def map_tensors(
-    value: Any, function: Callable[[torch.Tensor], Any], *, copy_all: bool = False, numbers: Iterator[Any] | None = None
+    value: Any,
+    function: Callable[[torch.Tensor], Any],
+    *,
+    copy_all: bool = False,
+    numbers: Iterator[Any] | None = None,
+    objects: bool = False,
 ) -> Any:
-    """Rebuilds the containers in which a tensor was replaced, or all of them. `numbers` replace ints and floats."""
+    """Rebuilds the containers in which a tensor was replaced, or all of them. `numbers` replace ints and floats.
+
+    With `objects`, those count as containers too.
+    """
     if isinstance(value, torch.Tensor):
         return function(value)
-    if not (isinstance(value, tuple | list | dict) or _is_record(value)):
+    if not (isinstance(value, tuple | list | dict) or _is_record(value, objects)):
         return next(numbers) if numbers is not None and type(value) in NUMBERS else value
-    parts = (_entries(value), {} if type(value) in (tuple, list, dict) else _attributes(value))
+    parts = (entries_of(value), {} if type(value) in (tuple, list, dict) else attributes_of(value))
     numbers = None if isinstance(value, enum.Enum) else numbers
     mapped = [
-        {key: map_tensors(item, function, copy_all=copy_all, numbers=numbers) for key, item in part.items()}
+        {
+            key: map_tensors(item, function, copy_all=copy_all, numbers=numbers, objects=objects)
+            for key, item in part.items()
+        }
         for part in parts
     ]
     same = all(new[key] is old[key] for new, old in zip(mapped, parts, strict=True) for key in old)
@@ -101,17 +160,17 @@ def pair_containers(own: Any, copied: Any) -> Iterator[tuple[Any, Any, Any]]:
     if own is copied or isinstance(own, torch.Tensor):
         return
     if isinstance(own, dict | list):
-        yield own, copied, _entries(copied)
+        yield own, copied, entries_of(copied)
     if _is_record(own) and hasattr(own, "__dict__"):
         yield from pair_containers(vars(own), vars(copied))
-    for item, twin in zip(_entries(own).values(), _entries(copied).values(), strict=True):
+    for item, twin in zip(entries_of(own).values(), entries_of(copied).values(), strict=True):
         yield from pair_containers(item, twin)
 
 
 def write_back(copies: list[tuple[Any, Any, Any]]) -> None:
     """Gives the caller's containers what the model did to their copies."""
     for own, copied, before in copies:
-        now, originals = _entries(copied), _entries(own)
+        now, originals = entries_of(copied), entries_of(own)
         if now.keys() == before.keys() and all(now[key] is item for key, item in before.items()):
             continue
         now = {key: originals[key] if key in before and before[key] is item else item for key, item in now.items()}
@@ -121,25 +180,28 @@ def write_back(copies: list[tuple[Any, Any, Any]]) -> None:
 
 def containers_in(value: Any, kinds: tuple[type, ...] = (list, dict)) -> list[int]:
     """The `id` of each within it, as often as it occurs."""
-    inner = [key for item in _entries(value).values() for key in containers_in(item, kinds)]
+    inner = [key for item in entries_of(value).values() for key in containers_in(item, kinds)]
     return [id(value), *inner] if isinstance(value, kinds) else inner
 
 
-def _leaves(path: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, enum.Enum) or not (isinstance(value, dict | tuple | list) or _is_record(value)):
+def _leaves(path: str, value: Any, objects: bool = False) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, enum.Enum) or not (isinstance(value, dict | tuple | list) or _is_record(value, objects)):
         yield path, value
         return
-    for key, item in _entries(value).items():
-        yield from _leaves(f"{path}[{key!r}]" if isinstance(key, int | str) else path, item)
-    for name, item in _attributes(value).items():
-        yield from _leaves(f"{path}.{name}", item)
+    for key, item in entries_of(value).items():
+        yield from _leaves(f"{path}[{key!r}]" if isinstance(key, int | str) else path, item, objects)
+    for name, item in attributes_of(value).items():
+        yield from _leaves(f"{path}.{name}", item, objects)
 
 
 class Arguments:
     """A call's distinct tensors, its ints and floats, and a key for all the rest of it."""
 
-    def __init__(self, args: tuple, kwargs: dict[str, Any]) -> None:
+    def __init__(self, args: tuple, kwargs: dict[str, Any], objects: bool = False) -> None:
+        """With `objects` the call may be passed some, such as a KV cache, and may change them."""
         self.args, self.kwargs = args, kwargs
+        self.mutable = mutable_parts(args, kwargs) if objects else []
+        self._takes_objects = bool(self.mutable)
         self.tensors: list[torch.Tensor] = []
         self.numbers: list[Any] = []
         self.shared: list[Any] = []
@@ -151,6 +213,18 @@ class Arguments:
         self.own = len(self.tensors), len(self.numbers)
         """How many of the tensors and of the numbers the caller has passed."""
         self.extras: Sequence[Any] = ()
+        self._takes_objects = False
+
+    @property
+    def given(self) -> list[Any]:
+        """What a result may hold of the call."""
+        return self.tensors + self.mutable
+
+    def copy(self, function: Callable[[torch.Tensor], Any] = lambda tensor: tensor) -> "Arguments":
+        """With containers and objects of its own, and without the extras."""
+        objects = bool(self.mutable)
+        args, kwargs = map_tensors((self.args, self.kwargs), function, copy_all=True, objects=objects)
+        return Arguments(args, kwargs, objects)
 
     def set_extras(self, values: Sequence[Any]) -> Any:
         """Counts these as passed after the caller's own, in the place of any earlier ones. Gives their structure."""
@@ -168,7 +242,7 @@ class Arguments:
     def _leaves(self) -> Iterator[tuple[str | int, Any]]:
         """Each with its path, or with its position among the extras."""
         for name, item in ({f"argument {i}": item for i, item in enumerate(self.args)} | self.kwargs).items():
-            yield from _leaves(name, item)
+            yield from _leaves(name, item, bool(self.mutable))
         yield from ((position, leaf) for position, item in enumerate(self.extras) for _, leaf in _leaves("", item))
 
     def name_of_tensor(self, position: int) -> str | int:
@@ -201,8 +275,8 @@ class Arguments:
             count, key = len(self.numbers), self._key((value.start, value.stop, value.step))
             bounds, self.numbers[count:] = repr(self.numbers[count:]), []
             return cls, key, bounds
-        if isinstance(value, dict | tuple | list) or _is_record(value):
-            parts = (_entries(value), _attributes(value))
+        if isinstance(value, dict | tuple | list) or _is_record(value, self._takes_objects):
+            parts = (entries_of(value), attributes_of(value))
             self.shared += [key for key in parts[0] if type(key) is not str]
             return cls, tuple((key, self._key(item)) for part in parts for key, item in part.items())
         if isinstance(value, CALLABLES):
@@ -212,16 +286,16 @@ class Arguments:
         return cls
 
 
-Builder = Callable[[list[Any], list[torch.Tensor]], Any]
-"""Makes a call's result from the graph's outputs and the call's input tensors."""
-_Part = Callable[[list[Any], list[torch.Tensor], dict[int, Any]], Any]
+Builder = Callable[[list[Any], list[Any]], Any]
+"""Makes a call's result from the graph's outputs and what the call was given."""
+_Part = Callable[[list[Any], list[Any], dict[int, Any]], Any]
 """Also takes the containers made so far, since a result may hold one twice."""
 
 
 class Outputs:
     """Splits a traced result into the values that the graph must give, and a builder for the rest."""
 
-    def __init__(self, result: Any, inputs: list[torch.Tensor], known: Mapping[int, Any]) -> None:
+    def __init__(self, result: Any, inputs: list[Any], known: Mapping[int, Any]) -> None:
         self.values: list[Any] = []
         self._inputs = {id(tensor): position for position, tensor in enumerate(inputs)}
         self._positions: dict[int, int] = {}
@@ -256,12 +330,12 @@ class Outputs:
         if id(value) in self._open or isinstance(value, CALLABLES) or not (is_plain or is_python_object):
             raise Untraceable(f"returns a {type(value).__name__}, which can't be rebuilt")
         self._open.add(id(value))
-        parts = (_entries(value), _attributes(value))
+        parts = (entries_of(value), attributes_of(value))
         entries, attributes = ({key: self._builder(item) for key, item in part.items()} for part in parts)
         self._open.remove(id(value))
         make, number = _maker(value), len(self._builders)
 
-        def build(values: list[Any], inputs: list[torch.Tensor], made: dict[int, Any]) -> Any:
+        def build(values: list[Any], inputs: list[Any], made: dict[int, Any]) -> Any:
             if number not in made:
                 made[number] = make(
                     {key: part(values, inputs, made) for key, part in entries.items()},

@@ -25,7 +25,7 @@ from zfx.capture.fakes import Fake
 from zfx.capture.guards import ABSENT, Guard, Guards, Key, same
 from zfx.capture.identity import parameter_for
 from zfx.capture.interception import Entry, Interception
-from zfx.capture.kinds import Kind, kind_of
+from zfx.capture.kinds import COPIED, Kind, kind_of
 from zfx.capture.numbers import SYMBOLIC
 from zfx.capture.reads import Reads
 from zfx.capture.recorder import Recorder
@@ -35,7 +35,6 @@ from zfx.capture.trust import Trust, trust_in
 from zfx.capture.untraceable import Untraceable, first_line, is_zfx_file
 
 INSPECT = (Action.ATTRIBUTE, Action.IDENTITY, Action.OPERATE, Action.CONTAINS, Action.ITEM)
-COPIED = (Kind.DICT, Kind.COLLECTION, Kind.HOLDER, Kind.OBJECT)
 DIVISIONS = ("/", "//", "%")
 FLOOR_DIVISIONS = {
     getattr(c, n).__code__ for c in (torch.SymInt, torch.SymFloat) for n in ("__floordiv__", "__rfloordiv__")

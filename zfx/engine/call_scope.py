@@ -89,6 +89,9 @@ class CallScope:
         elif not engine.trace_cache(entry).calls and (self._is_postponed or not self._eager):
             return self._run_postponed(entry, args, kwargs)
         arguments = Arguments(args, kwargs)
+        # Not in generation, nor where a checkpoint would change the object a second time.
+        if arguments.obstacle and nested and torch.is_grad_enabled() and not torch_private.may_be_in_checkpoint():
+            arguments = Arguments(args, kwargs, objects=True)
         found = self._find(entry, arguments)
         if not nested:
             self._differentiates_inputs = any(tensor.requires_grad for tensor in arguments.tensors)
@@ -123,7 +126,7 @@ class CallScope:
         may_rerun = self._differentiates_inputs or (nested and not compiled.has_trained)
         if may_rerun and trace.differentiable and not (nested and in_checkpoint):
             call.rerun = Rerun(engine, entry, trace, arguments, sizes, compiled.draws)
-        return trace.build_result(call.run(arguments.tensors), arguments.tensors)
+        return trace.build_result(call.run(arguments.tensors), arguments.given)
 
     def _find(self, entry: Entry, arguments: Arguments) -> tuple[Trace, dict[str, int]] | Opaque:
         if torch_private.is_transforming():

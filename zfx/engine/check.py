@@ -19,7 +19,7 @@ from zfx.engine.autograd import Sweep
 from zfx.engine.comparison import LENIENCE, TOLERANCES, Choices, Landmark, Trail, deviation, typical_size
 from zfx.engine.program_cache import Call, Compiled, Variant
 from zfx.engine.rehearsal import Rehearsal
-from zfx.engine.rerun import tensors_of
+from zfx.engine.rerun import built_results
 from zfx.errors import OptionError, ZfxError
 from zfx.ir import ops
 from zfx.ir.graph import copy_graph, operands
@@ -96,6 +96,7 @@ class CheckedCall(Call):
         super().__init__(compiled, call_scope, sizes, entry.name)
         assert call_scope.engine.check is not None
         self.check, self.region = call_scope.engine.check, entry.name
+        self._arguments = arguments.copy()
         self.eager = Rehearsal(call_scope.engine, entry, arguments, compiled.trace)
         dtypes = self.eager.dtypes | {output.dtype for output in self.eager.outputs}
         self._rounding = max(TOLERANCES.get(dtype, 0.0) for dtype in dtypes) or TOLERANCES[torch.float32]
@@ -112,7 +113,7 @@ class CheckedCall(Call):
         values = super().run(tensors)
         self._chose_alike = self._choices.made <= self.eager.choices.made
         self.tolerance = self._rounding * (1 if self._chose_alike else LENIENCE)
-        outputs = tensors_of(self.compiled.trace.build_result(values, tensors))
+        outputs = built_results(self.compiled.trace, values, self._arguments, tensors)
         if [output.shape for output in outputs] != [output.shape for output in self.eager.outputs]:
             self._report_forward("Its results have other shapes.")
             return values

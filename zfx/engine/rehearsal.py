@@ -13,11 +13,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 from zfx import torch_private
 from zfx.capture.interception import Entry, Untouched
 from zfx.capture.trace import Trace
-from zfx.capture.trees import Arguments, map_tensors
+from zfx.capture.trees import Arguments
 from zfx.engine.comparison import Choices, Landmark, chooses
 from zfx.engine.lazy_weights import LazyWeight
 from zfx.engine.lending import add, lend_bucket, node_of
-from zfx.engine.rerun import tensors_of
+from zfx.engine.rerun import results_of, tensors_of
 
 if TYPE_CHECKING:
     from zfx.engine.compiled_model import Engine
@@ -41,9 +41,7 @@ class Rehearsal(Untouched):
         self._made = WeakIdKeyDictionary()
         self._readers: dict[Any, list[str]] = {}
         self._inputs = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in arguments.tensors]
-        args, kwargs = map_tensors(
-            (arguments.args, arguments.kwargs), lambda t: self._inputs[arguments.positions[id(t)]], copy_all=True
-        )
+        call = arguments.copy(lambda tensor: self._inputs[arguments.positions[id(tensor)]])
         # Saving through hooks hides these tensors from a checkpoint around the region, and lets buffers move on.
         with (
             self._unnoticed(),
@@ -51,7 +49,7 @@ class Rehearsal(Untouched):
             register_module_forward_hook(self._watch, with_kwargs=True),
             self.choices if any(chooses(node.target) for node in trace.graph.nodes) else contextlib.nullcontext(),
         ):
-            outputs = tensors_of(entry.__wrapped__(*args, **kwargs))
+            outputs = results_of(entry.__wrapped__(*call.args, **call.kwargs), call)
             self.outputs = [output.clone() if isinstance(output, LazyWeight) else output for output in outputs]
         self._readers = {}
 

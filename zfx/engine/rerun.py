@@ -42,7 +42,7 @@ class Rerun:
     ) -> None:
         self.engine, self.entry, self.trace, self.inputs = engine, entry, trace, arguments.tensors
         self._sizes = sizes
-        self._call = map_tensors((arguments.args, arguments.kwargs), lambda tensor: tensor, copy_all=True)
+        self._call = arguments.copy()
         written = set(trace.flow.written)
         self._buffers = [(trace.held[position], trace.held[position].clone()) for position in written]
         read = (*self.inputs, *(tensor for position, tensor in enumerate(trace.held) if position not in written))
@@ -58,7 +58,7 @@ class Rerun:
         if self._outputs:
             return
         with torch.autocast(*self._autocast), torch_private.with_torch_function(), self._default_device():
-            arguments = Arguments(*self._call)
+            arguments = self._call.copy()
             found = self.engine.trace_cache(self.entry).find(arguments, self.engine.weights)
             is_same = found == (self.trace, self._sizes) and all(map(operator.is_, arguments.tensors, self.inputs))
             if not is_same or any(torch_private.version(tensor) != version for tensor, version in self._versions):
@@ -68,9 +68,10 @@ class Rerun:
             inputs = [tensor.view_as(tensor) for tensor in self.inputs]
             aliases = dict(zip(map(id, self.inputs), inputs, strict=True))
             lent = {name: weight.alias() for name, weight in weights.items()}
-            result = self._forward(map_tensors(self._call, lambda tensor: aliases[id(tensor)], copy_all=True), lent)
+            call = self._call.copy(lambda tensor: aliases[id(tensor)])
+            results = results_of(self._forward((call.args, call.kwargs), lent), call)
         self._sources = dict(enumerate(inputs)) | lent
-        self._outputs = self._by_position(result, where)
+        self._outputs = self._by_position(results, where)
 
     def _forward(self, call: Any, weights: dict[str, LentParameter]) -> Any:
         buffers = tuple(buffer for buffer, _ in self._buffers)
@@ -85,11 +86,11 @@ class Rerun:
                 for buffer, value in zip(buffers, latest, strict=True):
                     buffer.data.copy_(value)
 
-    def _by_position(self, result: Any, where: str) -> dict[int, torch.Tensor]:
+    def _by_position(self, results: list[torch.Tensor], where: str) -> dict[int, torch.Tensor]:
         """Pairs the result's tensors with those of one that is built from markers."""
         markers = [torch.empty(0, device="meta") for _ in range(self.trace.flow.outputs)]
         positions = {id(marker): position for position, marker in enumerate(markers)}
-        pairs = zip(tensors_of(self.trace.build_result(markers, self.inputs)), tensors_of(result), strict=False)
+        pairs = zip(built_results(self.trace, markers, self._call, self.inputs), results, strict=False)
         outputs = {positions[id(marker)]: tensor for marker, tensor in pairs if id(marker) in positions}
         if not outputs.keys() >= set(self.trace.differentiable):
             cause = "its result is of a class that zfx can't take apart"
@@ -124,3 +125,14 @@ def tensors_of(value: Any) -> list[torch.Tensor]:
     found: list[torch.Tensor] = []
     map_tensors(value, found.append)
     return found
+
+
+def results_of(result: Any, call: Arguments) -> list[torch.Tensor]:
+    """The tensors that a call has returned, and those that it has left in the objects that it was passed."""
+    return tensors_of(result) + (Arguments(call.args, call.kwargs, objects=True).tensors if call.mutable else [])
+
+
+def built_results(trace: Trace, values: list[Any], call: Arguments, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Those that the graph's outputs make. The caller's objects stay as they are."""
+    scratch = call.copy()
+    return results_of(trace.build_result(values, inputs + scratch.mutable), scratch)

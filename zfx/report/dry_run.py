@@ -111,6 +111,8 @@ class DryRun:
 
     def call(self, entry: Entry, args: tuple, kwargs: dict[str, Any]) -> Any:
         arguments = Arguments(args, kwargs)
+        if arguments.obstacle and self._eager:
+            arguments = Arguments(args, kwargs, objects=True)
         try:
             if arguments.obstacle:
                 raise Untraceable(arguments.obstacle)
@@ -123,7 +125,7 @@ class DryRun:
         else:
             tangents = frozenset(trace.differentiable) if self._eager else trace.likely_tangents
             self.parts.append(Region(entry.name, trace.graph, tangents))
-            return trace.build_result(_outputs(trace), arguments.tensors) if self._eager else None
+            return trace.build_result(_outputs(trace), arguments.given) if self._eager else None
         with contextlib.ExitStack() as stack:
             if not self._eager:
                 stack.enter_context(self._guesses)
