@@ -69,8 +69,34 @@ def reads_it_in_backward(layer, x, memory):
     return checkpoint(lambda x: x.sin() * memory.count, x, use_reentrant=True)
 
 
+def reads_its_list_in_backward(layer, x, memory):
+    (items := memory.items).append(x.detach())
+    return checkpoint(lambda x: x.sin() * len(items), x, use_reentrant=True)
+
+
+def fills_its_list_in_backward(layer, x, memory):
+    x.register_hook(memory.items.append)
+    return x * 2
+
+
+def makes_a_key(layer, x, memory):
+    memory.named[x] = Memory()
+    memory.named[x].half = 2 * x
+    return x
+
+
+def leaves_a_loss_of_its_own(layer, x, memory):
+    memory.items.append(layer.bias * x.detach())
+    return x
+
+
+def asks_a_meta_tensor(layer, x, memory):
+    return x * (2 if torch.ones(1, device="meta").is_meta else 5)
+
+
 COMPILED = [appends, nests, empties]
-EAGER = [looks_up_its_id, looks_it_up_weakly, compares_it, reaches_it_otherwise, reads_it_in_backward]
+EAGER = [looks_up_its_id, looks_it_up_weakly, compares_it, reaches_it_otherwise, reads_it_in_backward, makes_a_key]
+EAGER += [reads_its_list_in_backward, fills_its_list_in_backward, leaves_a_loss_of_its_own, asks_a_meta_tensor]
 
 
 class Layer(nn.Linear):
@@ -124,18 +150,72 @@ def test_an_object_that_a_trace_has_read_may_be_passed_later():
         assert compiled_regions(model) == (set() if passes_its_own else {"0"})
 
 
-def test_backward_leaves_alone_what_a_layer_has_not_read():
-    class Remembers(nn.ModuleList):
+def replaces(layer, x, memory):
+    memory.last = x.exp()
+    return memory.last
+
+
+def detaches(layer, x, memory):
+    memory.last = x.exp() + memory.spare.detach().mean() if torch.is_tensor(memory.spare) else x.exp()
+    memory.spare = memory.last
+    return memory.last
+
+
+def meters(layer, x, memory):
+    memory.spare = memory.spare + x.exp().sum()
+    return x
+
+
+def keeps_its_list(layer, x, memory):
+    return x * len(vars(layer).setdefault("first", memory.items))
+
+
+class Remembers(nn.ModuleList):
+    def __init__(self, habit):
+        super().__init__([Layer(4, 4)])
+        self[0].habit, self.memory = habit, Memory()
+
+    def forward(self, x):
+        self.memory.items += [1] * (self[0].habit is keeps_its_list)
+        if self[0].habit is meters:  # The tensor is new, and its graph isn't.
+            self.memory.spare = self.memory.spare * 0.9
+        print(end="")
+        return self[0](x, self.memory)[0].sum()
+
+
+@pytest.mark.parametrize("habit", [replaces, detaches, meters, keeps_its_list])
+def test_an_object_may_outlive_the_step(habit):
+    model = check_parity(lambda: Remembers(habit), rows, nn.Module.__call__, optimizer=("SGD", {"lr": 0.01}))
+    assert habit is keeps_its_list or compiled_regions(model) == (set() if habit is meters else {"0"})
+
+
+def test_attributes_that_are_also_items_stay_so():
+    class Settings(dict):
+        def __init__(self):
+            self.__dict__ = self
+
+    class Sets(nn.ModuleList):
         def forward(self, x):
-            memory = vars(self).setdefault("memory", Memory())
-            return self[0](x, memory)[0].sum()
+            print(end="")
+            memory = Memory()
+            memory.settings = Settings()
+            return self[0](x, memory)[0].sum() * memory.settings["scale"]
 
     def make():
         layer = Layer(4, 4)
-        layer.habit = lambda layer, x, memory: vars(memory).update(last=x.exp()) or memory.last
-        return Remembers([layer])
+        layer.habit = lambda layer, x, memory: setattr(memory.settings, "scale", 0.5) or x
+        return Sets([layer])
 
-    assert compiled_regions(check_parity(make, rows, nn.Module.__call__)) == {"0"}
+    check_parity(make, rows, nn.Module.__call__, steps=1)
+
+
+def test_a_contiguous_copy_of_an_argument_is_one():
+    class Copies(nn.Linear):
+        def forward(self, x):
+            return super().forward(x), x.contiguous()
+
+    x = torch.ones(4, 8)[:, ::2]
+    assert zfx.compile(Copies(4, 4))(x)[1].is_contiguous()
 
 
 def test_a_double_backward_and_a_check_run_on_copies(monkeypatch):

@@ -100,7 +100,7 @@ class Blocks:
 
     def _trace(self, entry: Entry, arguments: Arguments) -> Traced:
         outer = self._recorder
-        recorder = Recorder(outer.device, arguments.tensors, outer.fakes)
+        recorder = Recorder(outer.device, arguments.tensors, outer.fakes, outer.is_dry)
         recorder.prelude.most_readings = 0
         tracer, caches = Tracer(entry, self._tracer.weights, arguments, recorder), torch.is_autocast_cache_enabled()
         torch.set_autocast_cache_enabled(False)  # It would take the inputs, which are leaves here, for weights.

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import operator
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +16,7 @@ from torch.fx import Node
 from zfx import torch_private
 from zfx.capture.reach import Marks, Reach, edge_of
 from zfx.capture.recorder import Recorder
+from zfx.capture.trees import memory_order
 from zfx.capture.untraceable import Untraceable
 from zfx.ir import ops
 from zfx.ir.effects import Aliases, writers, written_by
@@ -43,13 +44,17 @@ class Flow:
     """The held tensors that the graph changes in place."""
     shown: list[int]
     """The inputs whose memory an output shares."""
-    unread: frozenset[int] = frozenset()
-    """The inputs that play no part, as other layers' keys in a cache. Backward must not go on to their makers."""
+    unreached: frozenset[int] = frozenset()
+    """The inputs that never get their gradient, as other layers' keys in a cache. Backward must stop before them."""
+    returned: Sequence[int] = ()
+    """The inputs that the result holds as they are."""
 
     def obstacle(self, inputs: list[torch.Tensor], held: list[torch.Tensor]) -> str | None:
         """Why the graph doesn't hold for this call. It takes tensors that it is given to share no memory."""
         if any(not inputs[position].is_contiguous() for position in self.shown):
             return "returns a view of an argument that isn't contiguous"
+        if any(not inputs[i].is_contiguous() and memory_order(inputs[i]) is None for i in self.returned):
+            return "returns an argument that isn't dense, or a contiguous copy of it"
         if self.written:
             users = Counter(map(torch_private.storage_id, (*inputs, *held)))
             if any(users[torch_private.storage_id(held[position])] > 1 for position in self.written):
@@ -86,9 +91,7 @@ def trace_gradients(
         views,
         sorted(int(name.removeprefix("held_")) for name in changed if name.startswith("held_")),
         shown,
-        frozenset(
-            i for i, x in enumerate(inputs) if x.requires_grad and x.grad is None and not recorder.node_of(x).users
-        ),
+        frozenset(position for position, x in enumerate(inputs) if x.requires_grad and x.grad is None),
     )
 
 

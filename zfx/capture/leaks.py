@@ -12,13 +12,16 @@ from zfx.capture.kinds import SCALARS, Kind, kind_of
 from zfx.capture.numbers import SYMBOLIC
 
 
-def holds_fakes(value: Any, old: Container[int]) -> bool:
-    """`old` has the objects from before the trace. A change to one of those is found on its own."""
+def holds_fakes(value: Any, old: Container[int], copies: Container[int] = ()) -> bool:
+    """`old` has the objects from before the trace. A change to one of those is found on its own.
+
+    The `copies` of a call's arguments are fakes too.
+    """
     pending, seen = [value], set()
     while pending:
         value = pending.pop()
         cls = type(value)
-        if cls is Fake or cls in SYMBOLIC:
+        if cls is Fake or cls in SYMBOLIC or id(value) in copies:
             return True
         is_elsewhere = id(value) in old and kind_of(cls) not in (Kind.DICT, Kind.COLLECTION, Kind.HOLDER)
         if cls in SCALARS or id(value) in seen or is_elsewhere or issubclass(cls, type | types.ModuleType):

@@ -48,6 +48,8 @@ class Reads:
         """The copies of the containers among the arguments. The code finds those of the extras in old places."""
         self.objects: set[int] = set()
         """The copies of the objects among the arguments."""
+        self.changeable: set[int] = set()
+        """Those, and of the containers in such a call. The caller may change the originals before backward."""
         self.only_code = False
         """While set, the code may look up functions and classes but no data, since it has to see later changes."""
         self.takes_addresses = False
@@ -65,9 +67,15 @@ class Reads:
             self.identified.pop()
 
     def refuse_copy(self, value: Any) -> None:
-        """Before code that may go by its identity, or may run after the caller has changed the original."""
+        """Before code that may go by its identity."""
         if id(value) in self.objects:
             raise Untraceable(f"does more with the {type(value).__name__} that it is passed than use its attributes")
+
+    def _refuse_late(self, value: Any) -> None:
+        if self.guards.in_backward and id(value) in self.changeable:
+            raise Untraceable(
+                f"reads a {type(value).__name__} that it is passed in backward, by when it may have changed"
+            )
 
     def begin_backward(self) -> None:
         self.guards.in_backward = True
@@ -202,8 +210,7 @@ class Reads:
 
     def attribute(self, owner: Any, name: str, writes: bool = False) -> None:
         cls = type(owner)
-        if self.guards.in_backward:
-            self.refuse_copy(owner)
+        self._refuse_late(owner)
         if cls is super:
             self.class_attribute(owner.__self_class__, name, shadowed_too=True)
             return
@@ -261,6 +268,7 @@ class Reads:
 
     def length(self, value: Any) -> None:
         """Also its truth."""
+        self._refuse_late(value)
         cls = self.class_of(value)
         has_length = [self.class_attribute(cls, name) is not ABSENT for name in ("__bool__", "__len__")]
         if id(value) in self.old and not self.guards.by_user and hooks.has_marks(value):
@@ -273,6 +281,7 @@ class Reads:
     def lookup(self, container: Any, key: Any) -> None:
         """`container[key]`. Of a dict or a list, the other items are no concern."""
         self.use(key)
+        self._refuse_late(container)
         cls = self.class_of(container)
         for name in ("__getitem__", "__contains__", "__missing__"):
             self.class_attribute(cls, name)
@@ -310,6 +319,7 @@ class Reads:
 
     def _use(self, value: Any, deep: bool) -> Callable[[], Any]:
         self.refuse_copy(value)
+        self._refuse_late(value)
         cls, is_old = type(value), self.is_old(value)
         kind = kind_of(cls)
         self._special_methods(torch.Tensor if kind is Kind.TENSOR else self.class_of(value))

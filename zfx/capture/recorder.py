@@ -66,10 +66,12 @@ def _is_mask(index: Any) -> bool:
 
 
 class Recorder(torch_private.QuickDispatchMode):
-    def __init__(self, device: torch.device, inputs: Sequence[torch.Tensor], fakes: Fakes) -> None:
+    def __init__(
+        self, device: torch.device, inputs: Sequence[torch.Tensor], fakes: Fakes, is_dry: bool = False
+    ) -> None:
         """`inputs` are the call's real tensors."""
         super().__init__()
-        self.device = device
+        self.device, self.is_dry = device, is_dry
         self.fakes = fakes
         self.symbols = Symbols(fakes.mode, fakes.derived, self.placeholder)
         self.graph, self.end = empty_graph()
@@ -254,6 +256,8 @@ class Recorder(torch_private.QuickDispatchMode):
         if func is aten._linalg_check_errors.default and _is_inside_try():
             raise Untraceable("may catch an error that depends on a tensor's values")
         if "device" in kwargs and kwargs["device"] == torch.device("meta"):
+            if not self.is_dry:
+                raise Untraceable("makes a tensor on the meta device")
             kwargs = kwargs | {"device": self.device}
 
         if func is aten.lift_fresh.default:

@@ -10,7 +10,7 @@ from zfx import torch_private
 from zfx.capture.derived import Assumptions, Derived
 from zfx.capture.guards import Guard, same
 from zfx.capture.numbers import can_vary, stands_for
-from zfx.capture.trees import Arguments, containers_in
+from zfx.capture.trees import Arguments, addresses_of, containers_in
 
 Dimension = tuple[int, int]
 """A tensor's position among a call's tensors, and one of its dimensions."""
@@ -114,7 +114,7 @@ class Signature:
 
     def shares_objects(self, arguments: Arguments) -> bool:
         """Likewise for the objects among the arguments, and all within them."""
-        return any(id(part) in self.known for part in arguments.mutable)
+        return any(address in self.known for address in addresses_of(*arguments.mutable))
 
     def differences(self, arguments: Arguments) -> tuple[set[Dimension], set[int]]:
         """The dimensions and numbers that are other than they were, or are symbols."""

@@ -222,7 +222,7 @@ class _Tracer(Tracer):
         after_forward: Callable[[], None] = lambda: None,
         shares: bool = False,
     ) -> None:
-        recorder = Recorder(weights.device, data or arguments.tensors, Fakes(bool(varying or numbers)))
+        recorder = Recorder(weights.device, data or arguments.tensors, Fakes(bool(varying or numbers)), weights.is_dry)
         super().__init__(entry, weights, arguments, recorder)
         self.varying, self.numbers, self.after_forward = varying, numbers or Numbers(), after_forward
         recorder.prelude.makes_symbols = numbers is not None

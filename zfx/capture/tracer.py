@@ -6,7 +6,7 @@ import sys
 import traceback
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -17,10 +17,10 @@ from zfx.capture.guards import Guard
 from zfx.capture.interception import Entry
 from zfx.capture.leaks import holds_fakes
 from zfx.capture.recorder import Recorder
-from zfx.capture.trees import Arguments, Outputs, is_object
+from zfx.capture.trees import Arguments, Outputs, addresses_of, containers_in, is_object
 from zfx.capture.untraceable import Untraceable, first_line, line_of
 from zfx.capture.watch import Watch
-from zfx.capture.write_back import Before, writing_back
+from zfx.capture.write_back import Before, refuse_separate_graphs, writing_back
 from zfx.ir.effects import remove_dead_code
 from zfx.ir.layout import Layout
 from zfx.ir.skeleton import add_updates
@@ -35,6 +35,8 @@ class Weights:
     names: Mapping[int, str]
     """By the `id` of the parameter."""
     trainable: frozenset[str]
+    is_dry: bool = False
+    """Whether the model is only planned, so that the meta device stands for `device`."""
 
 
 def torch_modes(device: str) -> tuple[Any, ...]:
@@ -61,6 +63,7 @@ class Tracer:
         self.after_forward: Callable[[], None] = lambda: None
         self.stand_ins: dict[str, torch.Tensor] = {}
         self.stack = [entry.name]
+        self._copies: set[int] = set()
         self.watch = Watch(entry.interception, weights.names, recorder)
         self.guards = self.watch.guards
 
@@ -151,6 +154,8 @@ class Tracer:
         before = Before(passed.mutable)
         self.watch.reads.passed.update(map(id, passed.mutable))
         self.watch.reads.objects = {id(part) for part in passed.mutable if is_object(part)}
+        self.watch.reads.changeable = set(addresses_of(*passed.mutable))
+        self._copies = {*containers_in((*args, *kwargs.values())), *self.watch.reads.changeable}
         self.watch.tensors.inputs.update(zip(map(id, inputs), self.arguments.tensors, strict=True))
         modes = torch_modes(self.weights.device.type)
 
@@ -170,7 +175,13 @@ class Tracer:
         result = (result, before.changes()) if passed.mutable else result
         outputs = Outputs(result, inputs + passed.mutable, self.watch.reads.old)
         outputs.build = writing_back(outputs.build) if passed.mutable else outputs.build
+        if passed.mutable:
+            refuse_separate_graphs(outputs.values, set(map(id, self.stand_ins.values())))
+        after = Before(passed.mutable)
         flow = trace_gradients(recorder, inputs, self.stand_ins, outputs.values, self._in_backward)
+        if after.changes() or not (passed.mutable or passed.is_unchanged()):
+            raise Untraceable("changes in backward what it is passed")
+        flow = replace(flow, returned=sorted(outputs.returned.intersection(range(len(inputs)))))
         recorder.check_storages()
         recorder.check_held(self.watch.reads.old)
         add_updates(recorder.graph, recorder.end)
@@ -204,5 +215,5 @@ class Tracer:
     def _refuse_leaks(self) -> None:
         for change in self.side_effects():
             is_local_to_tracing = change.read[0] is contextvars.ContextVar.get
-            if is_local_to_tracing or holds_fakes(change.now(), self.watch.reads.old):
+            if is_local_to_tracing or holds_fakes(change.now(), self.watch.reads.old, self._copies):
                 raise blame(change, may_pass=True)

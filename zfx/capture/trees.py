@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import enum
 import functools
+import itertools
 import operator
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,7 +21,7 @@ from zfx.capture.untraceable import Untraceable
 ATOMS = (type(None), bool, int, float, complex, str, bytes, range, type(...), enum.Enum, torch.dtype, torch.device)
 CALLABLES = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType, functools.partial, torch.nn.Module)
 RECORDS = (collections.UserDict, collections.UserList, types.SimpleNamespace)
-MOST_PARTS, DEEPEST = 4096, 12  # of arguments that include an object. Each call goes through them all.
+MOST_PARTS, DEEPEST = 1024, 12  # of arguments that include an object. Each call goes through them all.
 
 
 def _is_record(value: Any, objects: bool = False) -> bool:
@@ -49,25 +50,39 @@ def _slots(cls: type) -> list[str]:
     return [name for base in cls.__mro__ for name in _slots_in(base) if name[:2] != "__"]
 
 
+def _is_leaf(value: Any) -> bool:
+    """Code that carries state is none: it is new in each call, and would keep that state alive in a trace's key."""
+    if type(value) is types.FunctionType:
+        return not value.__closure__
+    return type(value) in SCALARS or isinstance(value, (torch.Tensor, *ATOMS, *SYMBOLIC, slice, type, torch.nn.Module))
+
+
 def mutable_parts(args: tuple, kwargs: dict[str, Any]) -> list[Any]:
     """The objects, records, lists and dicts in a call, or none if it can't be copied as a tree."""
-    found: dict[int, Any] = {}
+    found, seen = [], set()
     level, count = [*args, *kwargs.values()], 0
     for _ in range(DEEPEST):
         values, level = level, []
-        for value in values:
-            if type(value) in SCALARS or isinstance(value, (torch.Tensor, *ATOMS, *CALLABLES, *SYMBOLIC, slice)):
-                continue
+        for value in itertools.filterfalse(_is_leaf, values):
             is_container = isinstance(value, tuple | list | dict)
-            count += 1 + (len(value) if is_container else 0)
-            if not (is_container or _is_record(value, True)) or id(value) in found or count > MOST_PARTS:
+            count += 1 + (len(value) if is_container else 0) + len(getattr(value, "__dict__", ()))
+            if not (is_container or _is_record(value, True)) or count > MOST_PARTS:
                 return []
             level += (*entries_of(value).values(), *attributes_of(value).values())
             if not isinstance(value, tuple):
-                found[id(value)] = value
+                found.append(value)
+                for address in addresses_of(value):
+                    if address in seen:
+                        return []
+                    seen.add(address)
         if not level:
-            return list(found.values())
+            return found
     return []
+
+
+def addresses_of(*parts: Any) -> list[int]:
+    """Of each and of its attributes, which objects may share."""
+    return [id(each) for part in parts for each in ((part, vars(part)) if type(part).__dictoffset__ else (part,))]
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
@@ -106,11 +121,12 @@ def _maker(like: Any) -> Callable[[dict[Any, Any], dict[str, Any]], Any]:
 
 
 def set_attributes(made: Any, attributes: dict[str, Any]) -> Any:
+    """Past any descriptor, since its setter has run already."""
     for name, item in attributes.items():
-        if type(getattr(type(made), name, None)) is property:  # Its setter has run already.
-            vars(made)[name] = item
-        else:
+        if name in _slots(type(made)):
             object.__setattr__(made, name, item)
+        else:
+            vars(made)[name] = item
     return made
 
 
@@ -300,6 +316,8 @@ class Outputs:
         self._inputs = {id(tensor): position for position, tensor in enumerate(inputs)}
         self._positions: dict[int, int] = {}
         self.constants: list[Any] = []
+        self.returned: set[int] = set()
+        """The positions of the inputs that the result holds."""
         self._known = known
         self._open: set[int] = set()
         self._builders: dict[int, tuple[Any, _Part]] = {}
@@ -309,11 +327,16 @@ class Outputs:
     def holds(self, address: int) -> bool:
         return address in self._builders
 
+    def _can_be_a_key(self, value: Any) -> bool:
+        if isinstance(value, tuple | frozenset):
+            return all(map(self._can_be_a_key, value))
+        return isinstance(value, (*ATOMS, type)) or id(value) in self._known
+
     def _builder(self, value: Any) -> _Part:
         if id(value) in self._builders:
             return self._builders[id(value)][1]
         if id(value) in self._inputs:
-            position = self._inputs[id(value)]
+            self.returned.add(position := self._inputs[id(value)])
             return lambda values, inputs, made: inputs[position]
         if isinstance(value, (torch.Tensor, *SYMBOLIC)):
             position = self._positions.setdefault(id(value), len(self.values))
@@ -331,6 +354,8 @@ class Outputs:
             raise Untraceable(f"returns a {type(value).__name__}, which can't be rebuilt")
         self._open.add(id(value))
         parts = (entries_of(value), attributes_of(value))
+        if not all(map(self._can_be_a_key, parts[0])):
+            raise Untraceable("returns a dict whose keys it has made")
         entries, attributes = ({key: self._builder(item) for key, item in part.items()} for part in parts)
         self._open.remove(id(value))
         make, number = _maker(value), len(self._builders)

@@ -1,7 +1,9 @@
 """Traced code changes copies of the objects that it is passed, such as a KV cache. Each call repeats those changes."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
+
+import networkx
 
 from zfx.capture.guards import ABSENT, put_contents
 from zfx.capture.trees import Builder, attributes_of, entries_of, set_attributes
@@ -31,6 +33,21 @@ class Before:
         return found
 
 
+def refuse_separate_graphs(outputs: Sequence[Any], weights: Container[int]) -> None:
+    """A region has one backward, and the caller may run one for a loss that it finds in an object."""
+    graphs = networkx.Graph()
+    roots = [output.grad_fn for output in outputs if getattr(output, "grad_fn", None) is not None]
+    pending = list(roots)
+    graphs.add_nodes_from(roots)
+    while pending:
+        for source, _ in (node := pending.pop()).next_functions:
+            if source is not None and id(getattr(source, "variable", None)) not in weights:
+                pending += [] if source in graphs else [source]
+                graphs.add_edge(node, source)
+    if roots and not networkx.is_connected(graphs):
+        raise Untraceable("leaves a result in an argument that could have a backward of its own")
+
+
 def writing_back(build: Builder) -> Builder:
     """`build` makes a call's result and its changes."""
 
@@ -41,7 +58,7 @@ def writing_back(build: Builder) -> Builder:
                 put_contents(target, (*(entries if isinstance(target, dict) else ()), *entries.values()))
             set_attributes(target, new)
             for name in gone:
-                object.__delattr__(target, name)
+                vars(target).pop(name) if name in getattr(target, "__dict__", ()) else object.__delattr__(target, name)
         return result
 
     return build_result

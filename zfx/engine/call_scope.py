@@ -72,6 +72,9 @@ class CallScope:
         self._eager: list[str] = []
         self._borrowed: dict[str, LentParameter] = {}
         self._noted: set[str] = set()
+        self._start = torch_private.next_sequence_number()
+        self._fresh: set[Any] = set()
+        """Autograd nodes that lead to none from before this call."""
 
     def run(self, entry: Entry, args: tuple, kwargs: dict[str, Any]) -> Any:
         engine = self.engine
@@ -88,11 +91,13 @@ class CallScope:
         # The modules in a postponed one stay eager, and so does their recomputation in backward.
         elif not engine.trace_cache(entry).calls and (self._is_postponed or not self._eager):
             return self._run_postponed(entry, args, kwargs)
-        arguments = Arguments(args, kwargs)
+        arguments = plainly = Arguments(args, kwargs)
         # Not in generation, nor where a checkpoint would change the object a second time.
         if arguments.obstacle and nested and torch.is_grad_enabled() and not torch_private.may_be_in_checkpoint():
             arguments = Arguments(args, kwargs, objects=True)
         found = self._find(entry, arguments)
+        if arguments.mutable and not isinstance(found, Opaque) and self._is_carried_over(found[0], arguments, plainly):
+            found = Opaque(entry.name, "is passed an object with a tensor whose graph is from an earlier call")
         if not nested:
             self._differentiates_inputs = any(tensor.requires_grad for tensor in arguments.tensors)
             engine.budget.review(None if isinstance(found, Opaque) else (found[0], found[0].shaping(found[1])))
@@ -135,6 +140,20 @@ class CallScope:
         if not isinstance(found, Opaque) and (obstacle := found[0].flow.obstacle(arguments.tensors, found[0].held)):
             return Opaque(entry.name, obstacle)
         return found
+
+    def _is_carried_over(self, trace: Trace, arguments: Arguments, plainly: Arguments) -> bool:
+        """That graph may be freed. A region's backward goes on to all of its inputs, whichever outputs it is for."""
+        held = (x for i, x in enumerate(arguments.tensors) if i not in trace.flow.unreached)
+        pending: list[Any] = [x.grad_fn for x in held if id(x) not in plainly.positions]
+        seen: set[Any] = {None}
+        while pending:
+            if (node := pending.pop()) not in seen and node not in self._fresh:
+                if torch_private.sequence_number(node) < self._start:
+                    return True
+                seen.add(node)
+                pending += (source for source, _ in node.next_functions)
+        self._fresh |= seen
+        return False
 
     def _run_opaque(self, cause: Opaque, entry: Entry, args: tuple, kwargs: dict[str, Any], traces: bool = True) -> Any:
         self.record.opaque[entry.name] = cause
@@ -209,6 +228,7 @@ class CallScope:
     def close(self) -> None:
         """Autograd nodes keep the scope, so it must not keep their results."""
         self._borrowed.clear()
+        self._fresh.clear()
         self.border = None
         self.engine.whole_gradients.write_back()
 

@@ -131,8 +131,8 @@ class Call:
             return [_own(output) for output in self.forward(map(dense, tensors))[0]]
         engine = self.call_scope.engine
         self.inputs = len(tensors)
-        if unread := compiled.trace.flow.unread:
-            tensors = [tensor.detach() if position in unread else tensor for position, tensor in enumerate(tensors)]
+        if unreached := compiled.trace.flow.unreached:
+            tensors = [tensor.detach() if position in unreached else tensor for position, tensor in enumerate(tensors)]
         self.trained = [name for name in compiled.owned if name in engine.weights.trainable]
         masters = [engine.masters[name] for name in self.trained]
         # A forward may enable gradients for itself.

@@ -41,7 +41,7 @@ class DryRun:
         parameters = dict(model.named_parameters())
         device = next((p.device for p in parameters.values() if not p.is_meta), torch.device("cpu"))
         trainable = frozenset(name for name, parameter in parameters.items() if parameter.requires_grad)
-        self.weights = Weights(layout, device, {id(p): name for name, p in parameters.items()}, trainable)
+        self.weights = Weights(layout, device, {id(p): name for name, p in parameters.items()}, trainable, is_dry=True)
         self._eager: list[str] = []
         self._lent: dict[str, torch.Tensor] = {}
         self._counted: dict[int, torch.Tensor] = {}
