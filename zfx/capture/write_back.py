@@ -35,7 +35,7 @@ class Before:
 
 def refuse_separate_graphs(outputs: Sequence[Any], weights: Container[int]) -> None:
     """A region has one backward, and the caller may run one for a loss that it finds in an object."""
-    graphs = networkx.Graph()
+    graphs: networkx.Graph[Any] = networkx.Graph()
     roots = [output.grad_fn for output in outputs if getattr(output, "grad_fn", None) is not None]
     pending = list(roots)
     graphs.add_nodes_from(roots)
