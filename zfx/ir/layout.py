@@ -47,7 +47,10 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Slot:
-    """One parameter in a bucket. Rows are split as by `torch.chunk`; every rank has a copy of a scalar."""
+    """One parameter in a bucket. Rows are split as by `torch.chunk`; every rank has a copy of a scalar.
+
+    On three or more ranks, those copies' gradients may be summed in different orders, and so be rounded differently.
+    """
 
     name: str
     shape: tuple[int, ...]

@@ -4,6 +4,7 @@ It is as unkind as the ops' contract allows: new, discarded and in-flight memory
 transfer whose buffers are touched before its wait delivers NaN. Each op is the method of its name.
 """
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Mapping
@@ -408,7 +409,8 @@ class Rank:
             return blocks.by_slot(values, target.elements.slot) if quantized else values
 
         def arrive(terms: list[Tensor]) -> None:
-            total = torch.stack([sent(widened(term[index])) for term in terms]).sum(0)
+            # In the ranks' order, where `sum` would choose one by the width, and round a scalar's copies apart.
+            total = functools.reduce(torch.add, (sent(widened(term[index])) for term in terms))
             total = earlier + (sent(total) if is_gathered else total) * scale
             partial.write(torch.zeros(())) if in_place else partial.poison()
             target.write(total)

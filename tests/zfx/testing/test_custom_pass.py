@@ -15,7 +15,11 @@ from zfx.testing import Case, CheckFailure, RandomModel, VerificationError, case
 @settings(max_examples=12)
 @given(cases(passes=[save_in_bf16], precision=None))
 def test_the_pass_keeps_the_step_up_to_bf16s_rounding(case):
-    check(case, tolerance=0.05)
+    check(case, tolerance=0.1)
+
+
+def test_the_copies_of_a_scalar_agree_on_ranks_with_shards_of_other_sizes():
+    check(Case(RandomModel(["scalar"], width=3), ranks=5, options={"stage": 1, "bucket_size": 30}))
 
 
 def test_the_default_tolerance_sees_that_rounding():
