@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 from zfx.ir import ops
 from zfx.ir.documents import FIELDS, FIND_DOCUMENTS, TWINS
 from zfx.ir.effects import Aliases, is_pure, is_view, written_by
-from zfx.ir.graph import Cursor, add_item, find, info, mapped_operands, operands, phase_of, value_of
+from zfx.ir.graph import Cursor, add_item, find, info, mapped_operands, operands, phase_of, substitute, value_of
 from zfx.ir.pass_spec import Property, declare
 from zfx.ir.roofline import LAUNCHES_TO_READ_A_COUNT, flops_of
 from zfx.ir.setting import Setting
@@ -80,8 +80,7 @@ def _read_mask(attentions: list[Node], setting: Setting) -> dict[str, Node]:
 
 def _give(node: Node, reading: dict[str, Node]) -> None:
     twin = Cursor.before(node).add(TWINS[node.target], *node.args, result=info(node).result, **node.kwargs, **reading)
-    node.replace_all_uses_with(twin)
-    node.graph.erase_node(node)
+    substitute(node, twin)
 
 
 def _masks_read(graph: Graph, attentions: set[Node]) -> dict[Node, Contents]:

@@ -258,7 +258,7 @@ class _Tracer(Tracer):
         signature, arguments, old = self.signature, self.arguments, self.watch.reads.old
         if extras or arguments.mutable:
             signature.known = {key for key, value in old.items() if kind_of(type(value)) in COPIED}
-        if signature.shares_containers(arguments) or any(map(outputs.holds, containers_in(extras) if extras else ())):
+        if signature.shares_containers(arguments) or any(map(outputs.holds, containers_in(extras))):
             raise Untraceable("shares or returns a container that keeps being replaced")
         if signature.shares_objects(arguments):
             raise Untraceable("is passed an object that it also reaches in another way")

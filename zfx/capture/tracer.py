@@ -172,11 +172,12 @@ class Tracer:
         if modes != torch_modes(self.weights.device.type):
             raise Untraceable("leaves one of torch's switches changed")
         self._refuse_leaks()
-        result = (result, before.changes()) if passed.mutable else result
-        outputs = Outputs(result, inputs + passed.mutable, self.watch.reads.old)
-        outputs.build = writing_back(outputs.build) if passed.mutable else outputs.build
         if passed.mutable:
+            outputs = Outputs((result, before.changes()), inputs + passed.mutable, self.watch.reads.old)
+            outputs.build = writing_back(outputs.build)
             refuse_separate_graphs(outputs.values, set(map(id, self.stand_ins.values())))
+        else:
+            outputs = Outputs(result, inputs, self.watch.reads.old)
         after = Before(passed.mutable)
         flow = trace_gradients(recorder, inputs, self.stand_ins, outputs.values, self._in_backward)
         if after.changes() or not (passed.mutable or passed.is_unchanged()):

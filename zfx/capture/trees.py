@@ -330,6 +330,9 @@ class Outputs:
     def _can_be_a_key(self, value: Any) -> bool:
         if isinstance(value, tuple | frozenset):
             return all(map(self._can_be_a_key, value))
+        return self._is_constant(value)
+
+    def _is_constant(self, value: Any) -> bool:
         return isinstance(value, (*ATOMS, type)) or id(value) in self._known
 
     def _builder(self, value: Any) -> _Part:
@@ -343,7 +346,7 @@ class Outputs:
             if position == len(self.values):
                 self.values.append(value)
             return lambda values, inputs, made: values[position]
-        if isinstance(value, (*ATOMS, type)) or id(value) in self._known:
+        if self._is_constant(value):
             self.constants.append(value)
             return lambda values, inputs, made: value
         if isinstance(value, set | frozenset) and all(isinstance(item, ATOMS) for item in value):

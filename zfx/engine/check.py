@@ -96,7 +96,7 @@ class CheckedCall(Call):
         super().__init__(compiled, call_scope, sizes, entry.name)
         assert call_scope.engine.check is not None
         self.check, self.region = call_scope.engine.check, entry.name
-        self._arguments = arguments.copy()
+        self._arguments = arguments
         self.eager = Rehearsal(call_scope.engine, entry, arguments, compiled.trace)
         dtypes = self.eager.dtypes | {output.dtype for output in self.eager.outputs}
         self._rounding = max(TOLERANCES.get(dtype, 0.0) for dtype in dtypes) or TOLERANCES[torch.float32]
